@@ -1,0 +1,65 @@
+"""Checks of `unroll`'s arguments. A wrong shape is an error that gives both shapes, never a broadcast."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rnn_jax.bptt.protocols import Layer, Timeline, input_shape
+from rnn_jax.trees import Tree, is_float
+
+
+def check_options(layer: Any, gradient: str, **intervals: Any) -> None:
+    if isinstance(layer, type) or not (hasattr(layer, "step") or hasattr(layer, "run_sequence")):
+        raise TypeError(f"expected a cell such as rnn.LSTM(64), with init, initial_state and step, got {layer!r}")
+    if gradient not in ("manual", "autodiff"):
+        raise ValueError(f'gradient must be "manual" or "autodiff", got {gradient!r}')
+    for name, value in intervals.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1):
+            raise ValueError(f"{name} must be None or a whole number of steps, at least 1, got {value!r}")
+
+
+def leading_shape(layer: Layer, xs: Tree, state: Tree, timeline: Timeline) -> tuple[int, ...]:
+    """`(time, *batch)`, from the flags, else the state, else the inputs; all of them must agree with it."""
+    inputs = jax.tree.leaves(xs)
+    if not inputs or any(x.ndim == 0 for x in inputs):
+        raise ValueError(f"xs must hold arrays of shape [time, *batch, features], got {_shapes(xs)}")
+    flags = {name: v for name, v in (("mask", timeline.mask), ("reset", timeline.reset)) if v is not None}
+    for name, v in flags.items():
+        if v.dtype != bool:
+            raise TypeError(f"{name} must have dtype bool, got {v.dtype}; for lengths, see rnn.length_mask")
+        if v.ndim == 0 or any(other.shape != v.shape for other in flags.values()):
+            raise ValueError(f"mask and reset must have the shape [time, *batch], got {_shapes(flags)}")
+    if flags:
+        name, v = next(iter(flags.items()))
+        leading, source = v.shape, f"{name} has shape {v.shape}"
+    elif (batch_shape := _batch_of_state(layer, state)) is not None:
+        leading, source = (len(inputs[0]), *batch_shape), f"the state has shape {_shapes(state)}"
+    else:
+        feature_axes = len(input_shape(layer, 1))
+        leading = min((x.shape[: max(1, x.ndim - feature_axes)] if is_float(x) else x.shape for x in inputs), key=len)
+        source = f"one of its arrays starts with {leading}"
+    if any(x.shape[: len(leading)] != leading for x in inputs):
+        raise ValueError(f"xs has shape {_shapes(xs)} but {source}; the layout is [time, *batch, features]")
+    return leading
+
+
+def check_state(name: str, state: Tree, expected: Tree, xs: Tree) -> None:
+    if jax.tree.structure(state) != jax.tree.structure(expected) or _shapes(state) != _shapes(expected):
+        raise ValueError(
+            f"{name} has shape {_shapes(state)}, but for xs of shape {_shapes(xs)} this layer needs {_shapes(expected)}"
+        )
+
+
+def _batch_of_state(layer: Layer, state: Tree) -> tuple[int, ...] | None:
+    """The axes that `state` has in front of an unbatched state's."""
+    if state is None:
+        return None
+    unbatched = jax.tree.leaves(jax.eval_shape(lambda: layer.initial_state(())))
+    pairs = zip(jax.tree.leaves(state), unbatched, strict=False)  # check_state reports a wrong structure
+    return max((v.shape[: max(0, v.ndim - bare.ndim)] for v, bare in pairs), key=len, default=None)
+
+
+def _shapes(tree: Tree) -> str:
+    return str(jax.tree.map(jnp.shape, tree))

@@ -1,0 +1,118 @@
+"""Running one cell's scan with its batch split over devices."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from rnn_jax.bptt import tuning
+from rnn_jax.bptt.protocols import Timeline
+from rnn_jax.bptt.sequence import Rows, Steps
+from rnn_jax.trees import Tree
+
+BATCH_AXIS = "batch"
+MIN_ROWS_PER_CORE = 8
+
+LocalScan = Callable[[tuple[int, ...], Tree, Rows, Steps], tuple[Tree, Tree]]  # takes its share's batch shape first
+
+_cores: Mesh | None = None
+
+
+def use_all_cores(batch: int = 32) -> int:
+    """Make JAX devices of the CPU's cores, so that `unroll` and `train` split a batch among them where that is faster.
+
+    Call it before anything else uses JAX. `batch`, the usual batch size, limits the number of devices; cores beyond
+    it share the work inside each product. A GPU or TPU stays the default and is not affected.
+    Returns the number of devices that will share a batch.
+    """
+    global _cores
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen:
+        try:
+            jax.config.update("jax_num_cpu_devices", max(1, min(cores, batch // MIN_ROWS_PER_CORE)))
+        except RuntimeError as error:
+            raise RuntimeError(
+                "JAX has already started with one CPU device. Call rnn.use_all_cores() before the first array or key "
+                "is made (in a notebook, restart the kernel)."
+            ) from error
+    if tuning.on_cpu() and jax.local_device_count() > 1:
+        _cores = batch_mesh(jax.local_devices())
+    return jax.local_device_count()
+
+
+def batch_mesh(devices: list[Any]) -> Mesh:
+    """Under `jax.set_mesh` with this mesh, the engine splits every batch over the devices."""
+    return Mesh(np.array(devices), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def scan_on_devices(
+    scan: LocalScan, batch_shape: tuple[int, ...], params: Tree, rows: Rows, steps: Steps, *, independent_rows: bool
+) -> tuple[Tree, Tree]:
+    """Run `scan` whole, or on each device's rows. Only a cell known to treat rows apart is given a part of them."""
+
+    def local(params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
+        shape = jax.tree.leaves(steps.xs)[0].shape[1 : 1 + len(batch_shape)]
+        return scan(shape, *_varying_alike((params, rows, steps)))
+
+    sharding = jax.typeof(jax.tree.leaves(steps.xs)[0]).sharding
+    if sharding.mesh.explicit_axes and batch_shape:
+        return _on_explicit_mesh(local, sharding.mesh, sharding.spec[1 : 1 + len(batch_shape)], params, rows, steps)
+    mesh = _mesh_to_split_over(batch_shape, steps.length, independent_rows)
+    if mesh is None:
+        return local(params, rows, steps)
+    if not independent_rows:
+        xs = lax.with_sharding_constraint(steps.xs, NamedSharding(mesh, P(None, BATCH_AXIS)))
+        return local(params, rows, steps._replace(xs=xs))
+    batch = batch_shape[0]
+    extra = -batch % mesh.shape[BATCH_AXIS]
+    rows, steps = _pad(rows, 0, extra), _pad(steps, 1, extra)
+    specs = (P(), P(BATCH_AXIS), _step_specs(P(None, BATCH_AXIS)))
+    outputs = (P(BATCH_AXIS), P(None, BATCH_AXIS))
+    state, ys = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=outputs)(params, rows, steps)
+    return jax.tree.map(lambda v: v[:batch], state), jax.tree.map(lambda v: v[:, :batch], ys)
+
+
+def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, independent_rows: bool) -> Any:
+    context = jax.sharding.get_abstract_mesh()
+    if not batch_shape:
+        return None
+    if not context.empty:
+        return context if context.auto_axes == (BATCH_AXIS,) == context.axis_names and context.size > 1 else None
+    worthwhile = _cores is not None and tuning.worth_splitting(length, batch_shape[0], _cores.size)
+    return _cores if worthwhile and independent_rows else None
+
+
+def _step_specs(spec: P) -> Steps:
+    flags: Any = (spec, spec, P())
+    return Steps(spec, Timeline(*flags), spec)
+
+
+def _on_explicit_mesh(local: Callable, mesh: Any, batch_spec: tuple, *args: Tree) -> tuple[Tree, Tree]:
+    """Give the state and the outputs the inputs' batch sharding, and leave the rest to the compiler."""
+    outputs = (NamedSharding(mesh, P(*batch_spec)), NamedSharding(mesh, P(None, *batch_spec)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(local, out_sharding=outputs)(*args)
+
+
+def _pad(tree: Tree, axis: int, extra: int) -> Tree:
+    def pad(v: Array) -> Array:
+        return jnp.pad(v, [(0, extra * (k == axis)) for k in range(v.ndim)])
+
+    return jax.tree.map(pad, tree) if extra else tree
+
+
+def _varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, make every leaf vary over the same axes, as a scan's carry and a custom gradient need."""
+
+    def varying(v: Array) -> frozenset[str]:
+        return jax.typeof(v).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda v: lax.pcast(v, tuple(axes - varying(v)), to="varying"), tree) if axes else tree

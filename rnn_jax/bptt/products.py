@@ -1,0 +1,94 @@
+"""The matrix products of a built-in cell: their precision, dropout, grouping and layout."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rnn_jax.bptt import tuning
+from rnn_jax.cells.base import Ops, Params, SplitCell, Terms
+from rnn_jax.trees import Tree, is_float
+
+# Without a barrier XLA folds a transpose into the product that reads it, and recomputes shared values in each fusion.
+barrier = lax.optimization_barrier
+
+
+def as_matrix(v: Array) -> Array:
+    return v.reshape(math.prod(v.shape[:-1]), v.shape[-1])
+
+
+class PlainOps(Ops):
+    """Adds recurrent dropout and the products' precision. Sums keep the parameters' dtype."""
+
+    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any) -> None:
+        super().__init__(cell, params)
+        self.noise, self.dtype = noise, params["w_x"].dtype
+        self.product_dtype = product_dtype or self.dtype
+
+    def drop(self, v: Array) -> Array:
+        return v if self.noise is None else v * jnp.broadcast_to(self.noise, v.shape)
+
+    def dot(self, v: Array, name: str) -> Array:
+        return super().dot(self.drop(v), name)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a.astype(self.product_dtype), b.astype(self.product_dtype), preferred_element_type=self.dtype)
+
+
+class TunedOps(PlainOps):
+    """The manual path's products. Each matrix is laid out once, outside the loops, as its product reads it."""
+
+    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any, h: Array) -> None:
+        super().__init__(cell, params, noise, product_dtype)
+        self.weights_left = tuning.weights_go_left(h)
+        names = [name for name in ("w_x", *cell.recurrent_names) if name in params]
+        self.matrices = {name: params[name].astype(self.product_dtype) for name in names}
+        self.transposes = {name: barrier(matrix.T) for name, matrix in self.matrices.items()}
+
+    def once(self, values: Tree) -> Tree:
+        return jax.tree.map(barrier, values) if tuning.on_cpu() else values
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return super().matmul(as_matrix(a), b).reshape(*a.shape[:-1], b.shape[-1])
+
+    def dot(self, v: Array, name: str) -> Array:
+        return self._step_product(self.cell.operand(self.drop(v)), self.matrices[name], self.transposes[name])
+
+    def dot_transposed(self, delta: Array, name: str) -> Array:
+        product = self._step_product(delta, self.transposes[name], self.matrices[name])
+        return self.drop(self.cell.operand_transposed(product))
+
+    def project_transposed(self, du: Array) -> Array:
+        return self.cell.operand_transposed(self.matmul(du, self.transposes["w_x"]))
+
+    def weight_gradients(self, terms: Terms) -> Params:
+        """left^T delta for each parameter. Terms that share their delta become one product."""
+        groups: dict[int, list[str]] = {}
+        for name, (_, delta) in terms.items():
+            if name in self.params:
+                groups.setdefault(id(delta), []).append(name)
+        gradients = {}
+        for names in groups.values():
+            delta = as_matrix(terms[names[0]][1])
+            lefts = [self._left(name, terms[name][0], len(delta)).astype(self.product_dtype) for name in names]
+            product = self.matmul(self.once(jnp.concatenate(self.once([left.T for left in lefts]))), delta)
+            blocks = lax.split(product, [left.shape[1] for left in lefts])
+            for name, block in zip(names, blocks, strict=True):
+                shape = self.params[name].shape
+                gradients[name] = block[:, -shape[-1] :].reshape(shape)
+        return gradients
+
+    def _left(self, name: str, left: Array | None, rows: int) -> Array:
+        if left is None:
+            return jnp.ones((rows, 1), self.dtype)
+        if not is_float(left):
+            return jax.nn.one_hot(left.reshape(-1), len(self.params[name]), dtype=self.dtype)
+        return as_matrix(self.cell.operand(left if name == "w_x" else self.drop(left)))
+
+    def _step_product(self, v: Array, matrix: Array, transpose: Array) -> Array:
+        if not self.weights_left:
+            return self.matmul(v, matrix)
+        product = barrier(self.matmul(transpose, barrier(as_matrix(v).T)))  # v W = (W^T v^T)^T
+        return barrier(product.T).reshape(*v.shape[:-1], matrix.shape[-1])

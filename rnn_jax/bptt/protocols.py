@@ -1,0 +1,119 @@
+"""What the engine asks of cells and layers, and what it hands to them."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax.bptt.hooks import Rescale
+from rnn_jax.trees import Tree
+
+
+class Cell(Protocol):
+    """One step of mathematics. It holds no arrays.
+
+    Optional methods: `input_shape(input_size)` where a row's input is not one feature axis; `gates(params, state, x)`
+    and `recurrent_matrix(params)` for diagnostics.
+    """
+
+    def init(self, key: Array, input_size: int, /) -> Tree: ...
+
+    def initial_state(self, batch_shape: tuple[int, ...], /) -> Tree: ...
+
+    def step(self, params: Tree, state: Tree, x: Tree, /) -> tuple[Tree, Tree]: ...
+
+
+class Timeline(NamedTuple):
+    """Flags for each step; None where none is set."""
+
+    mask: Array | None = None  # [time, *batch]: the step counts
+    reset: Array | None = None  # [time, *batch]: the state restarts before the step
+    cut: Array | None = None  # [time]: the state enters the step through stop_gradient
+
+    def reversed(self) -> "Timeline":
+        """The same borders read from the end: the one before step t + 1 is now met before step t."""
+
+        def borders(flags: Array) -> Array:
+            return jnp.concatenate([jnp.zeros_like(flags[:1]), flags[:0:-1]])
+
+        return Timeline(None if self.mask is None else self.mask[::-1], *jax.tree.map(borders, (self.reset, self.cut)))
+
+
+@dataclass(frozen=True)
+class Method:
+    """The choices that decide what is compiled."""
+
+    gradient: str = "manual"
+    checkpoint: int | None = None
+    rescale: Rescale | None = None
+    product_dtype: Any = None
+    record: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Call:
+    """All that one layer needs for one sequence, besides its parameters and inputs."""
+
+    state: Tree
+    restart: Tree  # like the state; None without resets
+    probe: Tree  # like the state, each leaf [time, *batch], or None: its "gradient" is the norm of the state's
+    timeline: Timeline
+    key: Array | None
+    batch_shape: tuple[int, ...] = field(metadata={"static": True})
+    method: Method = field(metadata={"static": True})
+
+    def part(self, index: int) -> "Call":
+        """The call for one member of a layer whose state is a tuple."""
+        state, restart, probe = (None if v is None else v[index] for v in (self.state, self.restart, self.probe))
+        key = None if self.key is None else jax.random.fold_in(self.key, index)
+        return dataclasses.replace(self, state=state, restart=restart, probe=probe, key=key)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Record:
+    """What one cell saw. The sequences are in the order in which it read them."""
+
+    params: Tree
+    xs: Tree
+    entering: Tree  # the state that each step read
+    states: Tree  # the state after each step
+    timeline: Timeline
+    cell: Any = field(metadata={"static": True})
+    backward: bool = field(default=False, metadata={"static": True})
+
+    def in_forward_order(self, sequence: Tree) -> Tree:
+        return jax.tree.map(lambda v: v[::-1], sequence) if self.backward else sequence
+
+
+def is_record(node: Any) -> bool:
+    return isinstance(node, Record)
+
+
+class Result(NamedTuple):
+    state: Tree
+    ys: Tree
+    records: Tree = ()  # nested like the state, a Record for each cell, when `Method.record` is set
+
+
+@runtime_checkable
+class SequenceLayer(Protocol):
+    """A layer that works on whole sequences, and passes its cells to `run_layer`."""
+
+    def init(self, key: Array, input_size: int, /) -> Tree: ...
+
+    def initial_state(self, batch_shape: tuple[int, ...], /) -> Tree: ...
+
+    def run_sequence(self, params: Tree, xs: Tree, call: Call, /) -> Result: ...
+
+
+Layer: TypeAlias = Cell | SequenceLayer
+
+
+def input_shape(layer: Layer, input_size: int) -> tuple[int, ...]:
+    """The shape of one row's input at one step. No axes means an integer id."""
+    return layer.input_shape(input_size) if hasattr(layer, "input_shape") else (input_size,)

@@ -1,0 +1,46 @@
+"""Helpers for initial states, resets and masks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax import trees
+from rnn_jax.bptt.protocols import Layer
+from rnn_jax.trees import Tree
+
+
+def length_mask(lengths: Any, time: int) -> Array:
+    """The mask [time, *batch] of sequences that are padded at the end."""
+    lengths = jnp.asarray(lengths)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"lengths must be integers, got {lengths.dtype}")
+    return jnp.arange(time).reshape(-1, *[1] * lengths.ndim) < lengths[None]
+
+
+def random_state(layer: Layer, key: Array, batch_shape: tuple[int, ...] = (), std: float = 0.1) -> Tree:
+    """`initial_state` with Gaussian noise on its floating leaves."""
+    leaves, structure = jax.tree.flatten(layer.initial_state(batch_shape))
+    keys = jax.random.split(key, len(leaves))
+    return structure.unflatten(
+        v + std * jax.random.normal(k, v.shape, v.dtype) if trees.is_float(v) else v
+        for v, k in zip(leaves, keys, strict=True)
+    )
+
+
+def broadcast_state(state: Tree, batch_shape: tuple[int, ...]) -> Tree:
+    """Give every row the same unbatched state. To learn it, keep `layer.initial_state(())` among the parameters."""
+    return jax.tree.map(lambda v: jnp.broadcast_to(v, (*batch_shape, *jnp.shape(v))), state)
+
+
+def reset_state(layer: Layer, state: Tree, reset: Any, restart: Tree = None) -> Tree:
+    """Restart the rows where `reset` [*batch] is set, as `unroll` does before a step."""
+    reset = jnp.asarray(reset)
+    if reset.dtype != bool:
+        raise TypeError(f"reset must have dtype bool, got {reset.dtype}")
+    restart = layer.initial_state(reset.shape) if restart is None else restart
+    shapes = [jax.tree.map(jnp.shape, tree) for tree in (state, restart)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"the state has shape {shapes[0]}, but a reset of shape {reset.shape} needs {shapes[1]}")
+    return trees.select(reset, jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), restart, state), state)

@@ -1,0 +1,123 @@
+"""The engine's public entry points."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax import trees
+from rnn_jax.bptt.checks import check_options, check_state, leading_shape
+from rnn_jax.bptt.dispatch import run_layer
+from rnn_jax.bptt.hooks import Rescale
+from rnn_jax.bptt.protocols import Call, Layer, Method, Result, Timeline, is_record
+from rnn_jax.trees import Tree
+
+
+def unroll(
+    cell: Layer,
+    params: Tree,
+    xs: Tree,
+    state: Tree = None,
+    mask: Any = None,
+    reset: Any = None,
+    gradient: Literal["manual", "autodiff"] = "manual",
+    truncate: int | None = None,
+    checkpoint: int | None = None,
+    key: Array | None = None,
+    *,
+    restart: Tree = None,
+    rescale: Rescale | None = None,
+    product_dtype: Any = None,
+) -> tuple[Tree, Tree]:
+    """Run a cell or layer over `xs` [time, *batch, features]. Returns the final state and the outputs.
+
+    Args:
+        state: the state before step 0; by default `cell.initial_state`.
+        mask: bool [time, *batch]. A False step keeps the state and outputs zeros.
+        reset: bool [time, *batch]. True restarts the state before that step; no gradient crosses.
+        gradient: "manual" is the hand-written reverse scan. "autodiff" is `jax.grad` through `lax.scan`, and is the
+            one that supports forward mode (`jvp`, `jacfwd`).
+        truncate: the state enters steps k, 2k, ... through `stop_gradient`. This saves no memory.
+        checkpoint: keep every k-th state and recompute the rest going back. The gradient is the same.
+        key: switches dropout on.
+        restart: the state that a reset restarts from; by default `cell.initial_state`.
+        rescale: clip or normalise the state's gradient at every step.
+        product_dtype: such as "bfloat16", for the operands of a built-in cell's products. Sums keep their dtype.
+    """
+    result = run(
+        cell, params, xs, state=state, mask=mask, reset=reset, gradient=gradient, truncate=truncate,
+        checkpoint=checkpoint, key=key, restart=restart, rescale=rescale, product_dtype=product_dtype,
+    )  # fmt: skip
+    return result.state, result.ys
+
+
+def unroll_states(cell: Layer, params: Tree, xs: Tree, state: Tree = None, **options: Any) -> tuple[Tree, Tree]:
+    """Like `unroll`, but returns the state after every step: each leaf is [time, *batch, ...], in forward time order."""
+    result = run(cell, params, xs, state=state, record=True, **options)
+    return jax.tree.map(lambda r: r.in_forward_order(r.states), result.records, is_leaf=is_record), result.ys
+
+
+def run(
+    layer: Layer,
+    params: Tree,
+    xs: Tree,
+    *,
+    state: Tree = None,
+    mask: Any = None,
+    reset: Any = None,
+    key: Array | None = None,
+    restart: Tree = None,
+    probe: Tree = None,
+    truncate: int | None = None,
+    **choices: Any,
+) -> Result:
+    """`unroll` with the two things that diagnostics add: a `probe` (see `Call`) and `record` (see `Method`)."""
+    method = Method(**choices)
+    check_options(layer, method.gradient, truncate=truncate, checkpoint=method.checkpoint)
+    if method.product_dtype is not None:
+        method = dataclasses.replace(method, product_dtype=jnp.dtype(method.product_dtype))
+    timeline = Timeline(*(jnp.asarray(v) if isinstance(v, list | tuple) else v for v in (mask, reset)))
+    return compiled(_run, layer, method, truncate)(params, xs, state, restart, probe, timeline, key)
+
+
+def compiled(function: Callable, *static: Any) -> Callable:
+    """`function` with its first arguments fixed, jitted. An unhashable cell works too, but is compiled anew."""
+    try:
+        hash(static)
+    except TypeError:
+        return jax.jit(functools.partial(function, *static))
+    return functools.partial(_jit(function, len(static)), *static)
+
+
+@functools.cache
+def _jit(function: Callable, static_count: int) -> Callable:
+    return jax.jit(function, static_argnums=tuple(range(static_count)))
+
+
+def _run(
+    layer: Layer,
+    method: Method,
+    truncate: int | None,
+    params: Tree,
+    xs: Tree,
+    state: Tree,
+    restart: Tree,
+    probe: Tree,
+    timeline: Timeline,
+    key: Array | None,
+) -> Result:
+    length, *batch = leading_shape(layer, xs, restart if state is None else state, timeline)
+    fresh = jax.tree.map(jnp.asarray, layer.initial_state(tuple(batch)))
+    state, restart = (fresh if given is None else given for given in (state, restart))
+    check_state("state", state, fresh, xs)
+    check_state("restart", restart, fresh, xs)
+    if weights := trees.float_leaves(params):
+        xs, state, restart = trees.cast_floats((xs, state, restart), jnp.result_type(*weights))
+    if truncate is not None and truncate < length:
+        timeline = timeline._replace(cut=(jnp.arange(length) % truncate == 0).at[0].set(False))
+    call = Call(state, None if timeline.reset is None else restart, probe, timeline, key, tuple(batch), method)
+    return run_layer(layer, params, xs, call)

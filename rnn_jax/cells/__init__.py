@@ -1,0 +1,1 @@
+"""One step of mathematics each: equations, forward and backward."""

@@ -1,0 +1,89 @@
+"""The long short-term memory cell."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax.cells.base import Deltas, Ops, Params, SplitCell, sigmoid
+from rnn_jax.initializers import Chrono
+
+
+class LSTMState(NamedTuple):
+    h: Array
+    c: Array
+
+
+class Gates(NamedTuple):
+    i: Array
+    f: Array
+    g: Array
+    o: Array
+
+    @classmethod
+    def activate(cls, z: Array) -> "Gates":
+        size = z.shape[-1] // 4
+        z_i, z_f, z_g, z_o = (z[..., k * size : (k + 1) * size] for k in range(4))
+        return cls(sigmoid(z_i), sigmoid(z_f), jnp.tanh(z_g), sigmoid(z_o))
+
+    def memory(self, c_prev: Array) -> Array:
+        return self.f * c_prev + self.i * self.g
+
+    def deltas(self, c_prev: Array, dc: Array, do: Array) -> tuple[Array, ...]:
+        """dL/dz for each gate, from dL/dc' and dL/do."""
+        i, f, g, o = self
+        return dc * g * i * (1 - i), dc * c_prev * f * (1 - f), dc * i * (1 - g * g), do * o * (1 - o)
+
+
+@dataclass(frozen=True)
+class LSTM(SplitCell):
+    """z = x W_x + h W_h + b;  i, f, o = sigmoid(z_i, z_f, z_o);  g = tanh(z_g);  c' = f c + i g;  h' = o tanh(c').
+
+    `forget_bias` is added to the forget gate's initial bias. `chrono=T` instead draws biases for memories of up to
+    T steps, and gives the input gate their negatives.
+    """
+
+    _: KW_ONLY
+    forget_bias: float = 1.0
+    chrono: int | None = None
+
+    gate_names = ("input", "forget", "candidate", "output")
+
+    def init(self, key: Array, input_size: int) -> Params:
+        params = super().init(key, input_size)
+        if not self.bias:
+            return params
+        b_i, b_f, b_g, b_o = jnp.split(params["b"], 4)
+        if self.chrono is None:
+            b_f = b_f + self.forget_bias
+        else:
+            b_f = Chrono(self.chrono)(jax.random.fold_in(key, 3), b_f.shape, b_f.dtype)
+            b_i = -b_f
+        return params | {"b": jnp.concatenate([b_i, b_f, b_g, b_o])}
+
+    def initial_state(self, batch_shape: tuple[int, ...] = ()) -> LSTMState:
+        h = super().initial_state(batch_shape).h
+        return LSTMState(h, jnp.zeros_like(h))
+
+    def forward(self, params: Params, state: LSTMState, u: Array, ops: Ops) -> tuple[LSTMState, Any]:
+        gates = ops.once(Gates.activate(self.add_bias(u + ops.dot(state.h, "w_h"), params)))
+        c = gates.memory(state.c)
+        return LSTMState(ops.once(gates.o * jnp.tanh(c)), c), (gates, state.c)
+
+    def backward(
+        self, params: Params, h_prev: Array, h: Array, saved: Any, d: LSTMState, ops: Ops
+    ) -> tuple[LSTMState, Deltas]:
+        gates, c_prev = saved
+        tanh_c = ops.once(jnp.tanh(gates.memory(c_prev)))
+        dc = ops.once(d.c + d.h * gates.o * (1 - tanh_c * tanh_c))
+        dz = ops.join(*gates.deltas(c_prev, dc, do=d.h * tanh_c))
+        return LSTMState(ops.dot_transposed(dz, "w_h"), dc * gates.f), {"u": dz}
+
+    def gates(self, params: Params, state: LSTMState, x: Array) -> dict[str, Array]:
+        _, (gates, *_) = self.plain_forward(params, state, x)
+        return {"input": gates.i, "forget": gates.f, "output": gates.o}
+
+    def recurrent_matrix(self, params: Params) -> Array | None:
+        return self.gate_weights(params)["candidate"]["w_h"]

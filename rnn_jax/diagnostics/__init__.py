@@ -1,0 +1,1 @@
+"""Measurements of the gradient, and the findings drawn from them."""

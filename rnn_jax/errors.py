@@ -1,0 +1,17 @@
+"""The error for a user's mistake."""
+
+import math
+
+
+class InputError(ValueError):
+    """A file, folder or setting cannot be used. The command line prints the message without a traceback."""
+
+
+def require_range(name: str, value: float | None, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    """Refuse a value outside `low <= value < high` (`low < value` with `above`). None means unset and passes."""
+    if value is None or ((value > low if above else value >= low) and value < high):
+        return
+    rule = f"above {low:g}" if above else f"at least {low:g}"
+    if high < math.inf:
+        rule += f" and below {high:,.10g}"
+    raise InputError(f"{name} must be {rule}, got {value}")

@@ -1,0 +1,1 @@
+"""Layers that combine cells, and layers without a state."""

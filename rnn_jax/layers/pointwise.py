@@ -1,0 +1,77 @@
+"""Layers that treat each step alone. They have the state `()`, and go into a `Stack` like any cell."""
+
+import abc
+from dataclasses import KW_ONLY, dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax.bptt.protocols import Call, Result
+from rnn_jax.cells.base import Params, along_rows, take_rows
+from rnn_jax.errors import require_range
+from rnn_jax.initializers import Constant, Gaussian, Initializer
+from rnn_jax.trees import keep
+
+
+class Pointwise(abc.ABC):
+    @abc.abstractmethod
+    def __call__(self, params: Params, x: Array) -> Array: ...
+
+    def initial_state(self, batch_shape: tuple[int, ...] = ()) -> tuple[()]:
+        return ()
+
+    def step(self, params: Params, state: tuple[()], x: Array) -> tuple[tuple[()], Array]:
+        return (), self(params, x)
+
+    def run_sequence(self, params: Params, xs: Array, call: Call) -> Result:
+        mask = call.timeline.mask
+        return Result((), keep(mask, self(params, keep(mask, xs))))
+
+
+@dataclass(frozen=True)
+class Embedding(Pointwise):
+    """A vector for each integer id. `init` takes the number of ids as its input size."""
+
+    size: int
+    _: KW_ONLY
+    table_init: Initializer = Gaussian(1.0)
+
+    def __post_init__(self) -> None:
+        require_range("the embedding's size", self.size, 1)
+
+    def input_shape(self, input_size: int) -> tuple[int, ...]:
+        return ()
+
+    def init(self, key: Array, input_size: int) -> Params:
+        return {"table": self.table_init(key, (input_size, self.size), jnp.result_type(float))}
+
+    def __call__(self, params: Params, x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            raise TypeError(f"an embedding takes integer ids, got {x.dtype}")
+        return take_rows(jnp.asarray(params["table"]), x)
+
+
+@dataclass(frozen=True)
+class Linear(Pointwise):
+    """y = x W + b"""
+
+    size: int
+    _: KW_ONLY
+    weight_init: Initializer = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # +-1/sqrt(inputs)
+    bias_init: Initializer = Constant(0.0)
+
+    def __post_init__(self) -> None:
+        require_range("the layer's size", self.size, 1)
+
+    def init(self, key: Array, input_size: int) -> Params:
+        weight_key, bias_key = jax.random.split(key)
+        dtype = jnp.result_type(float)
+        return {
+            "w": self.weight_init(weight_key, (input_size, self.size), dtype),
+            "b": self.bias_init(bias_key, (self.size,), dtype),
+        }
+
+    def __call__(self, params: Params, x: Array) -> Array:
+        y = x @ params["w"]
+        return y + along_rows(params["b"], y)

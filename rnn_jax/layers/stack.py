@@ -1,0 +1,80 @@
+"""Layers on top of each other."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax.bptt.dispatch import run_layer
+from rnn_jax.bptt.dropout import dropout
+from rnn_jax.bptt.protocols import Call, Layer, Result, input_shape
+from rnn_jax.bptt.unroll import unroll
+from rnn_jax.errors import require_range
+from rnn_jax.trees import Tree, is_float, keep
+
+
+def output_size(layer: Layer, params: Tree, input_size: int) -> int:
+    """The width of the layer's output, found without computing anything."""
+    shape = input_shape(layer, input_size)
+    xs = jax.ShapeDtypeStruct((1, 1, *shape), jnp.float32 if shape else jnp.int32)
+    _, ys = jax.eval_shape(lambda params, xs: unroll(layer, params, xs, gradient="autodiff"), params, xs)
+    return jax.tree.leaves(ys)[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Each layer reads the outputs of the one before. Parameters and state are tuples by layer.
+
+    `dropout` acts between layers, independently at each step. With `residual`, every layer whose output has the
+    shape of its input adds the two.
+    """
+
+    layers: Sequence[Layer]
+    _: KW_ONLY
+    dropout: float = 0.0
+    residual: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+        require_range("the number of layers", len(self.layers), 1)
+        require_range("dropout", self.dropout, 0, 1)
+
+    def input_shape(self, input_size: int) -> tuple[int, ...]:
+        return input_shape(self.layers[0], input_size)
+
+    def init(self, key: Array, input_size: int) -> tuple[Tree, ...]:
+        params: list[Tree] = []
+        for index, layer_key in enumerate(jax.random.split(key, len(self.layers))):
+            if index:
+                input_size = output_size(self.layers[index - 1], params[-1], input_size)
+            params.append(self.layers[index].init(layer_key, input_size))
+        return tuple(params)
+
+    def initial_state(self, batch_shape: tuple[int, ...] = ()) -> tuple[Tree, ...]:
+        return tuple(layer.initial_state(batch_shape) for layer in self.layers)
+
+    def step(self, params: Tree, state: Tree, x: Tree) -> tuple[tuple[Tree, ...], Tree]:
+        """Advance every layer by one step, for streaming."""
+        states = []
+        for layer, layer_params, layer_state in zip(self.layers, params, state, strict=True):
+            layer_state, y = layer.step(layer_params, layer_state, x)  # type: ignore[union-attr]
+            states.append(layer_state)
+            x = self._connect(x, y)
+        return tuple(states), x
+
+    def run_sequence(self, params: Tree, xs: Tree, call: Call) -> Result:
+        if not isinstance(params, tuple | list) or len(params) != len(self.layers):
+            raise ValueError(f"a stack of {len(self.layers)} layers needs the tuple of parameters from its own init")
+        results = []
+        for index, layer in enumerate(self.layers):
+            inputs = xs
+            if index and self.dropout and call.key is not None:
+                inputs = dropout(jax.random.fold_in(call.key, len(self.layers) + index), self.dropout, xs)
+            results.append(run_layer(layer, params[index], inputs, call.part(index)))
+            xs = self._connect(keep(call.timeline.mask, xs) if self.residual else xs, results[-1].ys)
+        return Result(tuple(r.state for r in results), xs, tuple(r.records for r in results))
+
+    def _connect(self, x: Tree, y: Tree) -> Tree:
+        return x + y if self.residual and is_float(x) and x.shape == y.shape else y

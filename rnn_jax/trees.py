@@ -1,0 +1,79 @@
+"""Small operations on pytrees of arrays."""
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Tree: TypeAlias = Any
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype if hasattr(leaf, "dtype") else type(leaf), jnp.floating)
+
+
+def float_leaves(tree: Tree) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+
+
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """The leaves by their paths, such as `layers.0.w_h`."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def count_parameters(params: Tree) -> int:
+    """The number of scalars in `params`."""
+    return sum(math.prod(jnp.shape(leaf)) for leaf in jax.tree.leaves(params))
+
+
+def add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.add, a, b)
+
+
+def zeros_like(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def align(flags: Array, leaf: Array) -> Array:
+    """Append axes to `flags` so that it broadcasts against the leading axes of `leaf`."""
+    if leaf.shape[: flags.ndim] != flags.shape:
+        raise ValueError(f"expected an array whose shape starts with {flags.shape}, got shape {leaf.shape}")
+    return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))
+
+
+def select(flags: Array | None, chosen: Tree, otherwise: Tree) -> Tree:
+    """`chosen` where the flags, which cover the leading axes, are set. No flags choose it everywhere."""
+    if flags is None:
+        return chosen
+    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), chosen, otherwise)
+
+
+def keep(flags: Array | None, tree: Tree) -> Tree:
+    """Zeros where the flags are not set. Unlike a product with the flags, this also removes NaN."""
+    return tree if flags is None else select(flags, tree, zeros_like(tree))
+
+
+def all_finite(tree: Tree) -> Array:
+    return functools.reduce(jnp.logical_and, (jnp.isfinite(v).all() for v in float_leaves(tree)), jnp.array(True))
+
+
+def norm(tree: Tree, leading: tuple[int, ...] = ()) -> Array:
+    """The L2 norm over all floating leaves, for each index of their `leading` shape.
+
+    |v| = m |v / m| with m the largest magnitude, so that the squares neither overflow nor flush to zero.
+    """
+    rows = [v.reshape(*leading, -1) for v in float_leaves(tree) if v.size]
+    if not rows:
+        return jnp.zeros(leading)
+    largest = functools.reduce(jnp.maximum, (jnp.abs(v).max(-1) for v in rows))
+    # XLA may multiply by 1 / m, which must itself be a normal number.
+    limits = jnp.finfo(largest.dtype)
+    scale = jax.lax.stop_gradient(jnp.clip(largest, limits.tiny, 1 / limits.tiny))
+    return scale * jnp.sqrt(sum(jnp.square(v / scale[..., None]).sum(-1) for v in rows))

@@ -1,6 +1,9 @@
 """Running one cell's scan with its batch split over devices."""
 
+import ctypes
+import math
 import os
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +21,7 @@ from rnn_jax.trees import Tree
 
 BATCH_AXIS = "batch"
 MIN_ROWS_PER_CORE = 8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from malloc.h
 
 LocalScan = Callable[[tuple[int, ...], Tree, Rows, Steps], tuple[Tree, Tree]]  # takes its share's batch shape first
 
@@ -28,8 +32,8 @@ def use_all_cores(batch: int = 32) -> int:
     """Make JAX devices of the CPU's cores, so that `unroll` and `train` split a batch among them where that is faster.
 
     Call it before anything else uses JAX. `batch`, the usual batch size, limits the number of devices; cores beyond
-    it share the work inside each product. A GPU or TPU stays the default and is not affected.
-    Returns the number of devices that will share a batch.
+    it share the work inside each product. On Linux it also lets the process keep up to 1 GB of freed memory for
+    reuse. A GPU or TPU stays the default and is not affected. Returns the number of devices that will share a batch.
     """
     global _cores
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -42,9 +46,19 @@ def use_all_cores(batch: int = 32) -> int:
                 "JAX has already started with one CPU device. Call rnn.use_all_cores() before the first array or key "
                 "is made (in a notebook, restart the kernel)."
             ) from error
-    if tuning.on_cpu() and jax.local_device_count() > 1:
-        _cores = batch_mesh(jax.local_devices())
+    if tuning.on_cpu():
+        _keep_freed_memory()
+        _cores = batch_mesh(jax.local_devices()) if jax.local_device_count() > 1 else None
     return jax.local_device_count()
+
+
+def _keep_freed_memory() -> None:
+    """glibc maps each buffer over 32 MB afresh, and every step then pays for its page faults. Reuse the heap instead."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_TOP_PAD, 64 << 20)
 
 
 def batch_mesh(devices: list[Any]) -> Mesh:
@@ -64,7 +78,7 @@ def scan_on_devices(
     sharding = jax.typeof(jax.tree.leaves(steps.xs)[0]).sharding
     if sharding.mesh.explicit_axes and batch_shape:
         return _on_explicit_mesh(local, sharding.mesh, sharding.spec[1 : 1 + len(batch_shape)], params, rows, steps)
-    mesh = _mesh_to_split_over(batch_shape, steps.length, independent_rows)
+    mesh = _mesh_to_split_over(batch_shape, steps.length, rows.state.h.shape[-1] if independent_rows else math.inf)
     if mesh is None:
         return local(params, rows, steps)
     if not independent_rows:
@@ -79,14 +93,14 @@ def scan_on_devices(
     return jax.tree.map(lambda v: v[:batch], state), jax.tree.map(lambda v: v[:, :batch], ys)
 
 
-def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, independent_rows: bool) -> Any:
+def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, width: float) -> Any:
     context = jax.sharding.get_abstract_mesh()
     if not batch_shape:
         return None
     if not context.empty:
         return context if context.auto_axes == (BATCH_AXIS,) == context.axis_names and context.size > 1 else None
-    worthwhile = _cores is not None and tuning.worth_splitting(length, batch_shape[0], _cores.size)
-    return _cores if worthwhile and independent_rows else None
+    worthwhile = _cores is not None and tuning.worth_splitting(length, batch_shape[0], _cores.size, width)
+    return _cores if worthwhile else None
 
 
 def _step_specs(spec: P) -> Steps:

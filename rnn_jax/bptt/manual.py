@@ -5,17 +5,19 @@ for each chunk, on buffers that stay in the cache. With `checkpoint`, only the s
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 from jax import lax
 
 from rnn_jax import trees
+from rnn_jax.bptt import tuning
 from rnn_jax.bptt.hooks import between_steps
 from rnn_jax.bptt.protocols import Cell, Method, Timeline
 from rnn_jax.bptt.rules import Rule, as_cotangent, dense, rule_for
 from rnn_jax.bptt.sequence import Rows, Steps, enter, in_whole_chunks, merge_time, split_time
-from rnn_jax.bptt.tuning import chunk_size
+from rnn_jax.bptt.single_kernel import untransformed_on_cpu
 from rnn_jax.trees import Tree
 
 
@@ -24,6 +26,7 @@ class Plan(NamedTuple):
     method: Method
     batch_shape: tuple[int, ...]
     chunk: int
+    single_kernel: bool = False
 
 
 class Gradients(NamedTuple):
@@ -38,10 +41,17 @@ def manual_scan(
     cell: Cell, method: Method, batch_shape: tuple[int, ...], params: Tree, rows: Rows, steps: Steps
 ) -> tuple[Tree, Tree]:
     """The final state and the outputs. The outputs of masked steps are for the caller to zero."""
-    size = method.checkpoint or chunk_size(cell, params, rows.state, steps.length)
+    size = method.checkpoint or tuning.chunk_size(cell, rows.state, steps.length)
+    single_kernel = tuning.suits_single_kernel(cell, params, rows.state, steps, method)
     return in_whole_chunks(
-        lambda chunk: functools.partial(_scan, Plan(cell, method, batch_shape, chunk)), size, params, rows, steps
-    )
+        lambda chunk: functools.partial(_scan, Plan(cell, method, batch_shape, chunk, single_kernel)),
+        size, params, rows, steps,
+    )  # fmt: skip
+
+
+def _planned(function: Callable, plan: Plan, **options: bool) -> Callable:
+    general = functools.partial(function, plan._replace(single_kernel=False), **options)
+    return untransformed_on_cpu(functools.partial(function, plan, **options), general) if plan.single_kernel else general
 
 
 def _forward_chunk(rule: Rule, restart: Tree, state: Tree, chunk: Steps, save: bool) -> tuple[Tree, Tree, Tree]:
@@ -56,7 +66,7 @@ def _forward_chunk(rule: Rule, restart: Tree, state: Tree, chunk: Steps, save: b
 
 
 def _forward(plan: Plan, params: Tree, rows: Rows, steps: Steps, save: bool) -> tuple[Tree, Tree, Tree, Tree]:
-    rule = rule_for(plan.cell, params, rows, plan.method)
+    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel)
 
     def chunk(border: Tree, steps: Steps) -> tuple[Tree, Tree]:
         state, ys, saved = _forward_chunk(rule, rows.restart, border, steps, save)
@@ -66,21 +76,9 @@ def _forward(plan: Plan, params: Tree, rows: Rows, steps: Steps, save: bool) -> 
     return state, merge_time(ys), borders, saved
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scan(plan: Plan, params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
-    return _forward(plan, params, rows, steps, save=False)[:2]
-
-
-def _scan_saving(plan: Plan, params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
-    recompute = plan.method.checkpoint is not None
-    state, ys, borders, saved = _forward(plan, params, rows, steps, save=not recompute)
-    return (state, ys), (params, rows, steps, borders, None if recompute else (ys, saved))
-
-
-def _scan_backward(plan: Plan, residuals: Tree, cotangents: Tree) -> tuple[Tree, Rows, Steps]:
+def _backward(plan: Plan, residuals: Tree, d_final: Tree, dys: Tree) -> tuple[Gradients, Tree]:
     params, rows, steps, borders, kept = residuals
-    d_final, dys = dense(cotangents)
-    rule = rule_for(plan.cell, params, rows, plan.method)
+    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel)
 
     def step(d: Gradients, now: Tree) -> tuple[Gradients, Tree]:
         saved, dy, flags, probe = now
@@ -107,7 +105,23 @@ def _scan_backward(plan: Plan, residuals: Tree, cotangents: Tree) -> tuple[Tree,
     start = Gradients(d_final, None if rows.restart is None else trees.zeros_like(d_final), rule.zero_gradients())
     chunks = (split_time(steps, plan.chunk), borders, kept, split_time(dys, plan.chunk))
     d, per_step = lax.scan(chunk, start, chunks, reverse=True)
-    dxs, norms = merge_time(per_step)
+    return d, merge_time(per_step)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scan(plan: Plan, params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
+    return _planned(_forward, plan, save=False)(params, rows, steps)[:2]
+
+
+def _scan_saving(plan: Plan, params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
+    recompute = plan.method.checkpoint is not None
+    state, ys, borders, saved = _planned(_forward, plan, save=not recompute)(params, rows, steps)
+    return (state, ys), (params, rows, steps, borders, None if recompute else (ys, saved))
+
+
+def _scan_backward(plan: Plan, residuals: Tree, cotangents: Tree) -> tuple[Tree, Rows, Steps]:
+    params, rows, steps, *_ = residuals
+    d, (dxs, norms) = _planned(_backward, plan)(residuals, *dense(cotangents))
     d_rows = Rows(as_cotangent(d.state, rows.state), as_cotangent(d.restart, rows.restart), None)
     d_steps = Steps(None if dxs is None else as_cotangent(dxs, steps.xs), Timeline(), norms)
     return as_cotangent(d.params, params), d_rows, d_steps

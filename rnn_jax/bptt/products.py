@@ -40,9 +40,8 @@ class PlainOps(Ops):
 class TunedOps(PlainOps):
     """The manual path's products. Each matrix is laid out once, outside the loops, as its product reads it."""
 
-    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any, h: Array) -> None:
+    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any) -> None:
         super().__init__(cell, params, noise, product_dtype)
-        self.weights_left = tuning.weights_go_left(h)
         names = [name for name in ("w_x", *cell.recurrent_names) if name in params]
         self.matrices = {name: params[name].astype(self.product_dtype) for name in names}
         self.transposes = {name: barrier(matrix.T) for name, matrix in self.matrices.items()}
@@ -54,10 +53,10 @@ class TunedOps(PlainOps):
         return super().matmul(as_matrix(a), b).reshape(*a.shape[:-1], b.shape[-1])
 
     def dot(self, v: Array, name: str) -> Array:
-        return self._step_product(self.cell.operand(self.drop(v)), self.matrices[name], self.transposes[name])
+        return self.matmul(self.cell.operand(self.drop(v)), self.matrices[name])
 
     def dot_transposed(self, delta: Array, name: str) -> Array:
-        product = self._step_product(delta, self.transposes[name], self.matrices[name])
+        product = self.matmul(delta, self.transposes[name])
         return self.drop(self.cell.operand_transposed(product))
 
     def project_transposed(self, du: Array) -> Array:
@@ -73,7 +72,7 @@ class TunedOps(PlainOps):
         for names in groups.values():
             delta = as_matrix(terms[names[0]][1])
             lefts = [self._left(name, terms[name][0], len(delta)).astype(self.product_dtype) for name in names]
-            product = self.matmul(self.once(jnp.concatenate(self.once([left.T for left in lefts]))), delta)
+            product = self.matmul(self.once(self.join(*lefts).T), delta)
             blocks = lax.split(product, [left.shape[1] for left in lefts])
             for name, block in zip(names, blocks, strict=True):
                 shape = self.params[name].shape
@@ -86,9 +85,3 @@ class TunedOps(PlainOps):
         if not is_float(left):
             return jax.nn.one_hot(left.reshape(-1), len(self.params[name]), dtype=self.dtype)
         return as_matrix(self.cell.operand(left if name == "w_x" else self.drop(left)))
-
-    def _step_product(self, v: Array, matrix: Array, transpose: Array) -> Array:
-        if not self.weights_left:
-            return self.matmul(v, matrix)
-        product = barrier(self.matmul(transpose, barrier(as_matrix(v).T)))  # v W = (W^T v^T)^T
-        return barrier(product.T).reshape(*v.shape[:-1], matrix.shape[-1])

@@ -12,6 +12,7 @@ from rnn_jax import trees
 from rnn_jax.bptt.products import TunedOps
 from rnn_jax.bptt.protocols import Cell, Method
 from rnn_jax.bptt.sequence import Rows, Steps
+from rnn_jax.bptt.single_kernel import single_kernel_scan
 from rnn_jax.cells.base import SplitCell
 from rnn_jax.trees import Tree
 
@@ -31,12 +32,10 @@ def as_cotangent(gradients: Tree, values: Tree) -> Tree:
 class SplitRule:
     """A built-in cell's own forward and backward parts. No autodiff is involved."""
 
-    def __init__(self, cell: SplitCell, params: Tree, rows: Rows, method: Method) -> None:
+    def __init__(self, cell: SplitCell, params: Tree, rows: Rows, method: Method, single_kernel: bool) -> None:
         self.cell, self.params = cell, params
-        self.ops = TunedOps(cell, params, rows.noise, method.product_dtype, rows.state.h)
-
-    def loop(self, step: Callable, carry: Tree, sequences: Tree, reverse: bool = False) -> tuple[Tree, Tree]:
-        return lax.scan(step, carry, sequences, reverse=reverse)
+        self.ops = TunedOps(cell, params, rows.noise, method.product_dtype)
+        self.loop: Callable = single_kernel_scan if single_kernel else lax.scan
 
     def project(self, xs: Array) -> Array:
         return self.ops.project(xs)
@@ -73,9 +72,7 @@ class VjpRule:
 
     def __init__(self, cell: Cell, params: Tree) -> None:
         self.cell, self.params = cell, params
-
-    def loop(self, step: Callable, carry: Tree, sequences: Tree, reverse: bool = False) -> tuple[Tree, Tree]:
-        return lax.scan(step, carry, sequences, reverse=reverse)
+        self.loop: Callable = lax.scan
 
     def project(self, xs: Tree) -> Tree:
         return xs
@@ -102,5 +99,5 @@ class VjpRule:
 Rule: TypeAlias = SplitRule | VjpRule
 
 
-def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method) -> Rule:
-    return SplitRule(cell, params, rows, method) if isinstance(cell, SplitCell) else VjpRule(cell, params)
+def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method, single_kernel: bool) -> Rule:
+    return SplitRule(cell, params, rows, method, single_kernel) if isinstance(cell, SplitCell) else VjpRule(cell, params)

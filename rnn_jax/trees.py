@@ -77,3 +77,13 @@ def norm(tree: Tree, leading: tuple[int, ...] = ()) -> Array:
     limits = jnp.finfo(largest.dtype)
     scale = jax.lax.stop_gradient(jnp.clip(largest, limits.tiny, 1 / limits.tiny))
     return scale * jnp.sqrt(sum(jnp.square(v / scale[..., None]).sum(-1) for v in rows))
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, make every leaf vary over the same axes, as a scan's carry and a custom gradient need."""
+
+    def varying(v: Array) -> frozenset[str]:
+        return jax.typeof(v).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda v: jax.lax.pcast(v, tuple(axes - varying(v)), to="varying"), tree) if axes else tree

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from rnn_jax.bptt import tuning
 from rnn_jax.bptt.protocols import Timeline
 from rnn_jax.bptt.sequence import Rows, Steps
-from rnn_jax.trees import Tree
+from rnn_jax.trees import Tree, varying_alike
 
 BATCH_AXIS = "batch"
 MIN_ROWS_PER_CORE = 8
@@ -73,7 +73,7 @@ def scan_on_devices(
 
     def local(params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
         shape = jax.tree.leaves(steps.xs)[0].shape[1 : 1 + len(batch_shape)]
-        return scan(shape, *_varying_alike((params, rows, steps)))
+        return scan(shape, *varying_alike((params, rows, steps)))
 
     sharding = jax.typeof(jax.tree.leaves(steps.xs)[0]).sharding
     if sharding.mesh.explicit_axes and batch_shape:
@@ -120,13 +120,3 @@ def _pad(tree: Tree, axis: int, extra: int) -> Tree:
         return jnp.pad(v, [(0, extra * (k == axis)) for k in range(v.ndim)])
 
     return jax.tree.map(pad, tree) if extra else tree
-
-
-def _varying_alike(tree: Tree) -> Tree:
-    """Inside `shard_map`, make every leaf vary over the same axes, as a scan's carry and a custom gradient need."""
-
-    def varying(v: Array) -> frozenset[str]:
-        return jax.typeof(v).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda v: lax.pcast(v, tuple(axes - varying(v)), to="varying"), tree) if axes else tree

@@ -29,3 +29,8 @@ def cell_dropout(cell: SplitCell, key: Array, params: Params, xs: Array, h: Arra
     keys = dict(zip(cell.recurrent_names, weight_keys, strict=True))
     params = {name: dropout(keys.get(name), rates.weight, value) for name, value in params.items()}
     return params, xs, dropout_mask(recurrent_key, rates.recurrent, h.shape, h.dtype) if rates.recurrent else None
+
+
+def split_key(key: Array | None, count: int) -> list[Array | None]:
+    """`count` keys, or as many Nones when dropout is off."""
+    return [None] * count if key is None else list(jax.random.split(key, count))

@@ -15,6 +15,7 @@ from rnn_jax.bptt.dispatch import run_layer
 from rnn_jax.bptt.hooks import Rescale
 from rnn_jax.bptt.protocols import Call, Layer, Method, Result, Timeline, is_record
 from rnn_jax.trees import Tree
+from rnn_jax.watching import watcher
 
 
 def unroll(
@@ -48,11 +49,11 @@ def unroll(
         rescale: clip or normalise the state's gradient at every step.
         product_dtype: such as "bfloat16", for the operands of a built-in cell's products. Sums keep their dtype.
     """
-    result = run(
-        cell, params, xs, state=state, mask=mask, reset=reset, gradient=gradient, truncate=truncate,
-        checkpoint=checkpoint, key=key, restart=restart, rescale=rescale, product_dtype=product_dtype,
-    )  # fmt: skip
-    return result.state, result.ys
+    options = {"state": state, "mask": mask, "reset": reset, "key": key, "restart": restart, "truncate": truncate}
+    options |= {"gradient": gradient, "checkpoint": checkpoint, "rescale": rescale, "product_dtype": product_dtype}
+    if (watching := watcher()) is not None:
+        return watching.unrolled(cell, params, xs, options)
+    return run(cell, params, xs, **options)[:2]
 
 
 def unroll_states(cell: Layer, params: Tree, xs: Tree, state: Tree = None, **options: Any) -> tuple[Tree, Tree]:

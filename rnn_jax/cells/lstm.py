@@ -82,8 +82,11 @@ class LSTM(SplitCell):
         return LSTMState(ops.dot_transposed(dz, "w_h"), dc * gates.f), {"u": dz}
 
     def gates(self, params: Params, state: LSTMState, x: Array) -> dict[str, Array]:
-        _, (gates, *_) = self.plain_forward(params, state, x)
+        gates = self.saved_gates(params, self.plain_forward(params, state, x)[1])
         return {"input": gates.i, "forget": gates.f, "output": gates.o}
+
+    def saved_gates(self, params: Params, saved: Any) -> Gates:
+        return saved[0]
 
     def recurrent_matrix(self, params: Params) -> Array | None:
         return self.gate_weights(params)["candidate"]["w_h"]

@@ -1,0 +1,152 @@
+"""A model of the next token."""
+
+import functools
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rnn_jax import trees
+from rnn_jax.bptt.dispatch import is_split
+from rnn_jax.bptt.dropout import dropout, split_key
+from rnn_jax.bptt.protocols import Layer
+from rnn_jax.bptt.unroll import compiled, unroll
+from rnn_jax.cells.base import along_rows, take_rows
+from rnn_jax.errors import InputError, require_range
+from rnn_jax.initializers import Constant, Gaussian, LabelPrior, Uniform
+from rnn_jax.layers.bidirectional import reads_ahead
+from rnn_jax.layers.stack import Stack, output_size
+from rnn_jax.losses import Loss, linear_cross_entropy
+from rnn_jax.trees import Tree
+
+MAX_SAMPLE_LENGTH = 10_000_000
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """An embedding, a recurrent layer and a readout. A batch has "inputs" and "targets" [time, batch], and maybe "mask".
+
+    `dropout` acts on the embeddings and before the readout. `tied` shares the embedding with the readout.
+    """
+
+    vocabulary_size: int
+    layer: Layer
+    embedding_size: int = 64
+    _: KW_ONLY
+    dropout: float = 0.0
+    tied: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("embedding_size", self.embedding_size, 1)
+        require_range("dropout", self.dropout, 0, 1)
+        if reads_ahead(self.layer):
+            raise InputError("a language model cannot have a bidirectional layer: it would read its own target")
+
+    def init(self, key: Array, counts: Any = None) -> dict[str, Tree]:
+        """With the tokens' `counts`, the untrained model predicts their frequencies."""
+        embedding_key, layer_key, readout_key = jax.random.split(key, 3)
+        classes, dtype = self.vocabulary_size, jnp.result_type(float)
+        layer = self.layer.init(layer_key, self.embedding_size)
+        width = output_size(self.layer, layer, self.embedding_size)
+        if self.tied and width != self.embedding_size:
+            raise InputError(f"tied embeddings need the layer's width, {width}, as their size, got {self.embedding_size}")
+        readout = {"b": (Constant(0.0) if counts is None else LabelPrior(counts))(readout_key, (classes,), dtype)}
+        if not self.tied:
+            readout["w"] = Uniform()(readout_key, (classes, width), dtype)
+        embedding = Gaussian(0.1 if self.tied else 1.0)(embedding_key, (classes, self.embedding_size), dtype)
+        return {"embedding": embedding, "layer": layer, "readout": readout}
+
+    def initial_state(self, batch_shape: tuple[int, ...] = ()) -> Tree:
+        return self.layer.initial_state(batch_shape)
+
+    def logits(self, params: Tree, tokens: Array, state: Tree = None, **options: Any) -> tuple[Tree, Array]:
+        """The final state and the next token's logits at every step. `options` go to `unroll`."""
+        state, hs = self._features(params, tokens, state, options.pop("key", None), **options)
+        return state, self._read_out(params, hs)
+
+    def loss(self, params: Tree, batch: Tree, state: Tree = None, key: Array | None = None, **options: Any) -> Loss:
+        """Mean cross-entropy in nats a token, with the state to carry on. `options` go to `unroll`."""
+        mask = batch.get("mask")
+        state, hs = self._features(params, batch["inputs"], state, key, mask=mask, **options)
+        value = linear_cross_entropy(hs, self._readout_matrix(params), params["readout"]["b"], batch["targets"], mask)
+        return Loss(value, state, batch["targets"].size if mask is None else mask.sum())
+
+    def sample(
+        self,
+        params: Tree,
+        key: Array,
+        prompt: Any,
+        length: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        banned: tuple[int, ...] = (),
+    ) -> Array:
+        """`length` tokens that continue `prompt` [time, *batch]. Temperature 0 always takes the likeliest."""
+        require_range("length", length, 0, MAX_SAMPLE_LENGTH)
+        require_range("temperature", temperature, 0)
+        require_range("top_k", top_k, 1)
+        require_range("the prompt's length", len(prompt), 1)
+        return compiled(LanguageModel._sample, self, length, top_k, banned)(params, key, np.asarray(prompt), temperature)
+
+    def _sample(
+        self, length: int, top_k: int | None, banned: tuple[int, ...], params: Tree, key: Array, prompt: Array, heat: Array
+    ) -> Array:
+        state, hs = self._features(params, prompt, None, None, gradient="autodiff")
+        layer, embed = self._embedded(params, length * prompt[0].size, None)
+        readout_t = lax.optimization_barrier(self._readout_matrix(params).T)
+        bias = params["readout"]["b"].at[np.array(banned, int)].set(-jnp.inf)
+
+        def step(carry: Tree, uniform: Array) -> tuple[Tree, Array]:
+            state, h = carry
+            logits = h @ readout_t + along_rows(bias, h @ readout_t)
+            if top_k is not None and top_k < self.vocabulary_size:
+                logits = jnp.where(logits >= lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
+            # Inverting the cumulative distribution takes one random number a token, where Gumbel noise takes one a class.
+            odds = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(heat, 1e-30))
+            token = _draw(odds, uniform)
+            return self.layer.step(layer, state, embed(token)), token  # type: ignore[union-attr]
+
+        return lax.scan(step, (state, hs[-1]), jax.random.uniform(key, (length, *prompt.shape[1:]), hs.dtype))[1]
+
+    def _features(self, params: Tree, tokens: Array, state: Tree, key: Array | None, **options: Any) -> tuple[Tree, Array]:
+        embedding_key, layer_key, readout_key = split_key(key, 3)
+        layer, embed = self._embedded(params, tokens.size, embedding_key)
+        xs = embed(trees.keep(options.get("mask"), tokens))
+        state, hs = unroll(self.layer, layer, xs, state, key=layer_key, **options)
+        return state, dropout(readout_key, self.dropout, hs)
+
+    def _embedded(self, params: Tree, token_count: int, key: Array | None) -> tuple[Tree, Any]:
+        """The layer's parameters, and the function from tokens to its inputs.
+
+        With few classes, E[x] W_x = (E W_x)[x] is cheaper: the layer gets that table as its W_x, and reads ids.
+        """
+        table, layer = jnp.asarray(params["embedding"]), params["layer"]
+        stacked = isinstance(self.layer, Stack) and not self.layer.residual
+        first: Any = self.layer.layers[0] if stacked else self.layer  # type: ignore[union-attr]
+        cheaper = self.vocabulary_size <= min(token_count / 2, 3 * self.embedding_size)
+        if not (cheaper and is_split(first) and (key is None or not (self.dropout or first.dropout.input))):
+            return layer, lambda tokens: dropout(key, self.dropout, take_rows(table, tokens))
+        folded = functools.partial(_fold, table)
+        return (folded(layer[0]), *layer[1:]) if stacked else folded(layer), lambda tokens: tokens
+
+    def _readout_matrix(self, params: Tree) -> Array:
+        return params["embedding"] if self.tied else params["readout"]["w"]
+
+    def _read_out(self, params: Tree, hs: Array) -> Array:
+        logits = hs @ self._readout_matrix(params).T
+        return logits + along_rows(params["readout"]["b"], logits)
+
+
+def _fold(table: Array, cell_params: Tree) -> Tree:
+    return cell_params | {"w_x": table @ cell_params["w_x"]}
+
+
+def _draw(odds: Array, uniform: Array) -> Array:
+    """The class in whose share of the total the number falls. A class with no odds is never drawn."""
+    cumulative = jnp.cumsum(odds, -1)
+    reached = (cumulative >= uniform[..., None] * cumulative[..., -1:]) & (odds > 0)
+    return jnp.where(reached.any(-1), reached.argmax(-1), odds.argmax(-1))

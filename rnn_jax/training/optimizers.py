@@ -1,0 +1,67 @@
+"""The optax chain: clipping, then the optimiser, then the schedule."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from rnn_jax import trees
+from rnn_jax.training.settings import TrainSettings
+from rnn_jax.trees import Tree
+
+FINAL_LR_SHARE = 0.01  # where the cosine ends
+
+
+def global_norm(gradients: Tree) -> Array:
+    """One plain pass, and the careful `trees.norm` only when the squares left the floats' range."""
+    plain = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(gradients)))
+    return lax.cond(jnp.isfinite(plain) & (plain > 1e-12), lambda: plain, lambda: trees.norm(gradients))
+
+
+def clip_by_global_norm(max_norm: float) -> optax.GradientTransformationExtraArgs:
+    """Like optax's, which turns [3e20, 4e20] into zeros, but without the overflow. `grad_norm=` saves recomputing it."""
+
+    def update(updates: Tree, state: Any, params: Tree = None, *, grad_norm: Any = None, **_: Any) -> tuple[Tree, Any]:
+        norm = global_norm(updates) if grad_norm is None else grad_norm
+        # The factor max_norm / norm can be too small for a float; its square root cannot.
+        root = jnp.where(norm > max_norm, max_norm**0.5 / jnp.sqrt(norm), 1)
+        first, second = lax.optimization_barrier((root, root))
+        return jax.tree.map(lambda g: (g * first).astype(g.dtype) * second.astype(g.dtype), updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)  # type: ignore[arg-type]
+
+
+def make_schedule(settings: TrainSettings) -> optax.Schedule:
+    """The learning rate by update, before any cut by the plateau schedule or the norm control."""
+    peak, warmup = settings.peak_lr, settings.warmup_steps
+    if settings.schedule == "cosine":
+        decay = optax.cosine_decay_schedule(peak, max(1, settings.steps - warmup), FINAL_LR_SHARE)
+    elif settings.schedule == "step":
+        begin = max(0, settings.decay_after - warmup)
+        decay = optax.exponential_decay(peak, settings.decay_every, settings.decay_factor, begin, staircase=True)
+    else:
+        decay = optax.constant_schedule(peak)
+    if not warmup:
+        return decay
+    return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup])
+
+
+def make_optimizer(
+    settings: TrainSettings, optimizer: optax.GradientTransformation | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Clipping, followed by the optimiser that the settings name or by the given one, which brings its own rate."""
+    parts = []
+    if settings.clip:
+        parts.append(clip_by_global_norm(settings.clip) if settings.clip_by == "norm" else optax.clip(settings.clip))
+    if optimizer is not None:
+        return optax.chain(*parts, optimizer)
+    if settings.optimizer in ("adam", "adamw"):
+        parts.append(optax.scale_by_adam(settings.beta1, settings.beta2))
+    elif settings.optimizer != "sgd":
+        parts.append(optax.trace(settings.beta1, nesterov=settings.optimizer == "nesterov"))
+    decay = 0.1 * (settings.optimizer == "adamw") if settings.weight_decay is None else settings.weight_decay
+    if decay:
+        parts.append(optax.add_decayed_weights(decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)))
+    return optax.chain(*parts, optax.scale_by_learning_rate(make_schedule(settings)))

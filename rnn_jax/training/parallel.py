@@ -1,0 +1,51 @@
+"""Data parallelism. Parameters are replicated; the engine splits each batch over the mesh, evenly or not.
+
+The loss function sees the whole batch, so its means and its dropout are the same on any number of devices.
+"""
+
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from rnn_jax import trees
+from rnn_jax.bptt import tuning
+from rnn_jax.bptt.devices import BATCH_AXIS, batch_mesh
+from rnn_jax.errors import InputError
+from rnn_jax.trees import Tree
+
+
+def choose_mesh(devices: int | None, params: Tree, batch: Tree) -> Mesh:
+    available = jax.devices()
+    if jax.process_count() > 1:
+        if devices not in (None, len(available)):
+            raise InputError(f"a run over several processes uses all {len(available)} devices, got devices={devices}")
+        return batch_mesh(available)
+    if devices is not None and devices > len(available):
+        raise InputError(f"--devices is {devices}, but JAX has {len(available)}")
+    if devices is None and tuning.on_cpu():
+        length, rows = (*max((np.shape(v) for v in jax.tree.leaves(batch)), key=math.prod), 1, 1)[:2]
+        # Each device repeats the optimiser's work, so all the parameters count, as a square layer of this width.
+        width = math.sqrt(trees.count_parameters(params) / 4)
+        devices = None if tuning.worth_splitting(length, rows, len(available), width) else 1
+    return batch_mesh(available[:devices])
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def on_any_process(mesh: Mesh, *flags: bool) -> list[bool]:
+    """Whether each flag is set anywhere, so that all processes save or stop at the same step."""
+    if jax.process_count() == 1:
+        return list(flags)
+    local = np.tile(np.array(flags, np.int32), (len(mesh.local_devices), 1))
+    everywhere = jax.make_array_from_process_local_data(NamedSharding(mesh, P(BATCH_AXIS)), local)
+    return (np.asarray(jax.device_put(everywhere, replicated(mesh))).max(0) > 0).tolist()
+
+
+def describe_devices(mesh: Mesh) -> str:
+    precision = jax.config.jax_default_matmul_precision or ("float32" if tuning.on_cpu() else "the device's default")
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}, matmul precision {precision}"

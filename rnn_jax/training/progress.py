@@ -1,0 +1,53 @@
+"""Progress on standard error: a bar on a terminal or in a notebook, and plain lines when piped."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rnn_jax.diagnostics.history import History, finite_mean
+
+BAR_SECONDS, LINE_SECONDS = 0.25, 5.0
+
+
+class ProgressDisplay:
+    def __init__(self, steps: int, tokens_per_step: int, shown: bool) -> None:
+        self.steps, self.tokens_per_step = steps, tokens_per_step
+        self.console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
+        self.live = self.console.is_terminal or self.console.is_jupyter
+        columns = BarColumn(12), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, console=self.console, auto_refresh=False, disable=not (self.live and shown))
+        self.task = self.bar.add_task("compiling", total=steps)
+        self.first: tuple[float, int] | None = None  # after compilation
+        self.shown_at = time.monotonic()
+
+    def __enter__(self) -> "ProgressDisplay":
+        if not self.bar.disable:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def update(self, history: History) -> None:
+        now, step = time.monotonic(), len(history)
+        self.first = self.first or (now, step)
+        if step in history.validation or step == self.steps or now - self.shown_at > (BAR_SECONDS if self.live else LINE_SECONDS):
+            self.shown_at = now
+            self._show(history, (step - self.first[1]) / max(now - self.first[0], 1e-9))
+
+    def _show(self, history: History, rate: float) -> None:
+        step = len(history)
+        loss, norm = (finite_mean(history.last(name, 20)) for name in ("loss", "grad_norm"))
+        text = f"{step}/{self.steps}  loss {loss:.4g}  grad norm {norm:.3g}"
+        if rate:
+            left = timedelta(seconds=round((self.steps - step) / rate))
+            text += f"  {rate * self.tokens_per_step:,.0f} tokens/s  {left} left"
+        self.bar.update(self.task, completed=step, description=text, refresh=True)
+        if step in history.validation:
+            self.console.print(f"step {text}  validation loss {history.validation[step]:.4g}", markup=False)
+        elif not self.live:
+            self.console.print(f"step {text}", markup=False)

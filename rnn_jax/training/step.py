@@ -1,0 +1,147 @@
+"""One update of the parameters, and one pass of evaluation."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from rnn_jax import trees
+from rnn_jax.bptt.unroll import compiled
+from rnn_jax.diagnostics.parameters import Statistics, gradient_statistics
+from rnn_jax.losses import Loss
+from rnn_jax.losses.calling import LossFunction, call_loss
+from rnn_jax.training.accumulation import loss_and_gradient
+from rnn_jax.training.optimizers import global_norm, make_optimizer, make_schedule
+from rnn_jax.training.settings import TrainSettings
+from rnn_jax.trees import Tree
+
+
+class TrainState(NamedTuple):
+    params: Tree
+    optimizer: Tree
+    carried: Tree  # the recurrent state that the next batch starts from
+    key: Array  # as raw key data
+    step: Array  # batches seen, which is the place in the data
+    updates: Array  # batches that were not skipped, which is the place in the schedule
+    bad_streak: Array
+    lr_scale: Array  # lowered by the plateau schedule and the norm control
+
+
+class StepMetrics(NamedTuple):
+    scalars: Array  # SCALARS, packed so that one transfer fetches them
+    statistics: Array  # [parameter, Statistics]; zeros between the intervals
+
+
+SCALARS = ("loss", "grad_norm", "lr", "clipped", "skipped")
+
+
+class TrainStep:
+    """`state, metrics = step(state, batch)`: jitted, with the old state's buffers donated.
+
+    A step whose loss, gradient or result is not finite changes neither the parameters nor the optimiser, and restarts
+    the carried state. After `max_bad_steps` of them in a row the state stays as it is.
+    """
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        settings: TrainSettings,
+        *,
+        state: Tree = None,
+        optimizer: optax.GradientTransformation | None = None,
+        batch_axes: Tree = None,
+        sharding: Any = None,
+    ) -> None:
+        self.loss, self.settings, self.batch_axes = loss, settings, batch_axes
+        self.fresh = jax.device_get(state)
+        self.optimizer = make_optimizer(settings, optimizer)
+        self.schedule = make_schedule(settings) if optimizer is None else None
+        self.jitted = jax.jit(self._step, donate_argnums=0, out_shardings=sharding)
+        self.init = jax.jit(self._init, out_shardings=sharding)
+
+    def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
+        return self.jitted(state, batch)
+
+    def read(self, metrics: StepMetrics, step: int, params: Tree) -> dict[str, Any]:
+        """The metrics of step number `step`, counted from 1, as plain values."""
+        record: dict[str, Any] = {"step": step} | dict(zip(SCALARS, np.asarray(metrics.scalars).tolist(), strict=True))
+        record |= {name: bool(record[name]) for name in ("clipped", "skipped")}
+        if self._takes_statistics(step):
+            names = [name for name, leaf in trees.named_leaves(params).items() if leaf.size]
+            rows = zip(names, np.asarray(metrics.statistics).tolist(), strict=True)
+            record["gradients"] = {name: dict(zip(Statistics._fields, row, strict=True)) for name, row in rows}
+        return record
+
+    def _takes_statistics(self, step: Any) -> Any:
+        return (step == 1) | (step % self.settings.stats_every == 0)
+
+    def _init(self, params: Tree) -> TrainState:
+        # The copy keeps the caller's parameters from being donated.
+        params = jax.tree.map(lambda p: jnp.array(p, p.dtype), params)
+        key = jax.random.key_data(jax.random.fold_in(jax.random.key(self.settings.seed), 1))
+        carried = trees.cast_floats(self.fresh, jnp.result_type(*jax.tree.leaves(params)))
+        counters = [jnp.zeros((), jnp.int32)] * 3
+        return TrainState(params, self.optimizer.init(params), carried, key, *counters, jnp.ones((), jnp.float32))  # type: ignore[call-arg]
+
+    def _step(self, old: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
+        settings = self.settings
+        key = jax.random.fold_in(jax.random.wrap_key_data(old.key), old.step)
+        result, gradients = loss_and_gradient(
+            self.loss, old.params, batch, old.carried, key, settings.accumulate, self.batch_axes
+        )
+        norm = global_norm(gradients)
+        updates, optimizer = self.optimizer.update(gradients, old.optimizer, old.params, grad_norm=norm)
+        params = optax.apply_updates(old.params, jax.tree.map(lambda u: u * old.lr_scale.astype(u.dtype), updates))
+
+        halted = old.bad_streak >= settings.max_bad_steps
+        good = ~halted & trees.all_finite((result.value, norm, result.state))
+        if self.schedule is None or not settings.clip:  # nothing bounds this update, so look at it too
+            good &= trees.all_finite((params, optimizer))
+        fresh = jax.tree.map(lambda v, like: jnp.asarray(v, like.dtype), self.fresh, old.carried)
+        params, optimizer, carried = trees.select(
+            good, (params, optimizer, result.state), (old.params, old.optimizer, fresh)
+        )
+        new = old._replace(
+            params=params,
+            optimizer=optimizer,
+            carried=carried,
+            step=old.step + (~halted).astype(jnp.int32),
+            updates=old.updates + good.astype(jnp.int32),
+            bad_streak=jnp.where(good, 0, old.bad_streak + 1),
+        )
+        return new, self._metrics(old, result, gradients, norm, good)
+
+    def _metrics(self, old: TrainState, result: Loss, gradients: Tree, norm: Array, good: Array) -> StepMetrics:
+        def statistics() -> Array:
+            return jnp.array(list(gradient_statistics(gradients).values()), jnp.float32)
+
+        size = norm
+        if self.settings.clip_by == "value":
+            size = jnp.array([jnp.abs(g).max(initial=0) for g in jax.tree.leaves(gradients)]).max()
+        lr = jnp.nan if self.schedule is None else self.schedule(old.updates) * old.lr_scale
+        clipped = size > (self.settings.clip or jnp.inf)
+        scalars = jnp.stack([jnp.asarray(v, jnp.float32) for v in (result.value, norm, lr, clipped, ~good)])
+        blank = functools.partial(jnp.zeros, jax.eval_shape(statistics).shape, jnp.float32)
+        return StepMetrics(scalars, lax.cond(self._takes_statistics(old.step + 1), statistics, blank))
+
+
+def evaluate(loss: LossFunction, params: Tree, batches: Iterable[Tree], state: Tree = None) -> float:
+    """The mean loss over `batches`, weighted by `Loss.count`, without dropout. A given `state` is carried through."""
+    score: Callable = compiled(_score, loss)
+    results = []
+    for batch in batches:
+        value, state, count = score(params, batch, state)
+        results.append((value, 1 if count is None else count))
+    values, counts = np.array(jax.device_get(results), np.float64).reshape(-1, 2).T
+    if not counts.sum():
+        raise ValueError("there is nothing to evaluate: the batches are empty or wholly masked")
+    return float(values @ counts / counts.sum())
+
+
+def _score(loss: LossFunction, params: Tree, batch: Tree, state: Tree) -> Loss:
+    return call_loss(loss, params, batch, state, None)

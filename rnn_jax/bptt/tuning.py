@@ -28,7 +28,7 @@ def chunk_size(cell: Cell, state: Tree, length: int) -> int:
     # Each chunk passes over the weight gradients once, so a wide layer needs more rows to pay for that.
     rows = max(CHUNK_ROWS, 2 * cell.hidden_size)
     target = max(1, rows // max(1, math.prod(state.h.shape[:-1])))
-    if 2 * target >= length:
+    if 1.6 * target >= length:
         return length
     divisors = [size for size in range(-(-target // 2), 2 * target + 1) if length % size == 0]
     return min(divisors, key=lambda size: abs(math.log(size / target)), default=target)

@@ -173,7 +173,8 @@ class SplitCell(abc.ABC):
 
     def _per_gate(self, initializer: Initializer, key: Array, *rows: int) -> Array:
         keys = jax.random.split(key, len(self.gate_names))
-        blocks = jax.vmap(lambda k: initializer(k, (*rows, self.hidden_size), jnp.result_type(float)))(keys)
+        # Not vmap: two batched QR factorisations at once can deadlock XLA's thread pool on a small CPU.
+        blocks = jax.lax.map(lambda k: initializer(k, (*rows, self.hidden_size), jnp.result_type(float)), keys)
         return jnp.concatenate(list(blocks), axis=-1)
 
     def _operand_size(self, size: int) -> int:

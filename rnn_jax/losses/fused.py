@@ -11,8 +11,7 @@ from jaxtyping import Float, Int
 from rnn_jax import trees
 from rnn_jax.losses.basic import Reduction, checked_mask, poison_bad_labels, reduce_steps
 
-import os
-CPU_BLOCK_LOGITS = int(os.environ.get("BL",1 << 19))  # a block stays in the cache
+CPU_BLOCK_LOGITS = 1 << 20  # a block stays in the cache
 ACCELERATOR_BLOCK_LOGITS = 1 << 26
 MIN_BLOCK_CLASSES = 256
 

@@ -95,17 +95,21 @@ class TrainStep:
             self.loss, old.params, batch, old.carried, key, settings.accumulate, self.batch_axes
         )
         norm = global_norm(gradients)
-        updates, optimizer = self.optimizer.update(gradients, old.optimizer, old.params, grad_norm=norm)
-        params = optax.apply_updates(old.params, jax.tree.map(lambda u: u * old.lr_scale.astype(u.dtype), updates))
+
+        def update(params: Tree, optimizer: Tree) -> tuple[Tree, Tree, Array]:
+            updates, new_optimizer = self.optimizer.update(gradients, optimizer, params, grad_norm=norm)
+            new = optax.apply_updates(params, jax.tree.map(lambda u: u * old.lr_scale.astype(u.dtype), updates))
+            if self.schedule is not None and settings.clip:  # a finite gradient then gives a bounded update
+                return new, new_optimizer, jnp.array(True)
+            finite = trees.all_finite((new, new_optimizer))
+            return *trees.select(finite, (new, new_optimizer), (params, optimizer)), finite
 
         halted = old.bad_streak >= settings.max_bad_steps
-        good = ~halted & trees.all_finite((result.value, norm, result.state))
-        if self.schedule is None or not settings.clip:  # nothing bounds this update, so look at it too
-            good &= trees.all_finite((params, optimizer))
+        sound = ~halted & trees.all_finite((result.value, norm, result.state))
+        # A branch lets XLA update in place, where choosing between the old and the new needs both in memory.
+        params, optimizer, good = lax.cond(sound, update, lambda *same: (*same, sound), old.params, old.optimizer)
         fresh = jax.tree.map(lambda v, like: jnp.asarray(v, like.dtype), self.fresh, old.carried)
-        params, optimizer, carried = trees.select(
-            good, (params, optimizer, result.state), (old.params, old.optimizer, fresh)
-        )
+        carried = trees.select(good, result.state, fresh)
         new = old._replace(
             params=params,
             optimizer=optimizer,

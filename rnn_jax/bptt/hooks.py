@@ -37,12 +37,11 @@ class Rescale:
 def between_steps(
     rescale: Rescale | None, batch_shape: tuple[int, ...], d_state: Tree, probe: Tree
 ) -> tuple[Tree, Tree]:
-    """The gradient that flows on, and its norm for each field and row if a probe asks for it."""
-    if rescale is not None:
-        d_state = rescale(d_state, batch_shape)
-    if probe is None:
-        return d_state, None
-    return d_state, jax.tree.map(lambda d, p: p + trees.norm(d, batch_shape).astype(p.dtype), d_state, probe)
+    """The gradient that flows on and, if a probe asks, its norm for each field and row before any rescaling."""
+    norms = None
+    if probe is not None:
+        norms = jax.tree.map(lambda d, p: p + trees.norm(d, batch_shape).astype(p.dtype), d_state, probe)
+    return d_state if rescale is None else rescale(d_state, batch_shape), norms
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

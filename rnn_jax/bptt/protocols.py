@@ -84,6 +84,7 @@ class Record:
     states: Tree  # the state after each step
     timeline: Timeline
     cell: Any = field(metadata={"static": True})
+    batch_shape: tuple[int, ...] = field(metadata={"static": True})
     backward: bool = field(default=False, metadata={"static": True})
 
     def in_forward_order(self, sequence: Tree) -> Tree:

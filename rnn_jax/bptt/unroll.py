@@ -73,15 +73,16 @@ def run(
     key: Array | None = None,
     restart: Tree = None,
     probe: Tree = None,
+    cut: Array | None = None,
     truncate: int | None = None,
     **choices: Any,
 ) -> Result:
-    """`unroll` with the two things that diagnostics add: a `probe` (see `Call`) and `record` (see `Method`)."""
+    """`unroll` with what diagnostics add: a `probe` (see `Call`), any `cut` (see `Timeline`) and `record`."""
     method = Method(**choices)
     check_options(layer, method.gradient, truncate=truncate, checkpoint=method.checkpoint)
     if method.product_dtype is not None:
         method = dataclasses.replace(method, product_dtype=jnp.dtype(method.product_dtype))
-    timeline = Timeline(*(jnp.asarray(v) if isinstance(v, list | tuple) else v for v in (mask, reset)))
+    timeline = Timeline(*(jnp.asarray(v) if isinstance(v, list | tuple) else v for v in (mask, reset, cut)))
     return compiled(_run, layer, method, truncate)(params, xs, state, restart, probe, timeline, key)
 
 

@@ -1,0 +1,43 @@
+"""The size of the gradient at every step, read from the reverse scan that training uses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax import trees
+from rnn_jax.bptt.checks import leading_shape
+from rnn_jax.bptt.protocols import Layer, Timeline
+from rnn_jax.bptt.unroll import run
+from rnn_jax.trees import Tree
+
+
+class Flow(NamedTuple):
+    """L2 norms [time, *batch], in forward time order. An integer leaf has no gradient, and gives zeros."""
+
+    state: Tree  # shaped like the state: |dL / d(state entering step t)|
+    input: Array  # |dL / dx_t|
+
+
+def gradient_flow(cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], **options: Any) -> Flow:
+    """Measure the gradient of `loss(ys)` on its way back through time. `options` are those of `unroll`."""
+    ys, flow_of = probed(cell, params, xs, **options)
+    return flow_of(jax.grad(loss, allow_int=True)(ys))
+
+
+def probed(layer: Layer, params: Tree, xs: Tree, **options: Any) -> tuple[Tree, Callable[[Tree], Flow]]:
+    """The outputs, and a function from dL/dys to the flow."""
+    flags = Timeline(*(None if options.get(name) is None else jnp.asarray(options[name]) for name in ("mask", "reset")))
+    xs = jax.tree.map(jnp.asarray, xs)
+    leading = leading_shape(layer, xs, options.get("state"), flags)
+    dtype = jnp.result_type(jnp.float32, *trees.float_leaves(params))
+    probe = jax.tree.map(lambda _: jnp.zeros(leading, dtype), layer.initial_state(leading[1:]))
+    ys, pull_back = jax.vjp(lambda probe, xs: run(layer, params, xs, probe=probe, **options).ys, probe, xs)
+
+    def flow_of(dys: Tree) -> Flow:
+        norms, dxs = pull_back(dys)
+        return Flow(norms, trees.norm(dxs, leading))
+
+    return ys, flow_of

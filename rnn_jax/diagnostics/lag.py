@@ -1,0 +1,94 @@
+"""The gradient against its distance from the loss.
+
+A loss on every step refreshes the gradient at every step and hides its decay. So each row follows the loss of one
+step alone, and the curves are averaged over rows and positions.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rnn_jax import trees
+from rnn_jax.bptt.protocols import Layer, is_record
+from rnn_jax.bptt.unroll import run
+from rnn_jax.diagnostics.flow import probed
+from rnn_jax.trees import Tree
+
+HORIZON_SHARE = 0.01
+
+
+class LagCurves(NamedTuple):
+    """Geometric means of the norm, by lag: 0 is the loss's own step. NaN where no gradient was measured."""
+
+    state: Tree  # shaped like the state, each leaf [time]; a backward direction's lag runs forward in time
+    input: Array  # [time], for earlier inputs
+
+
+def gradient_by_lag(
+    cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], *, passes: int = 2, **options: Any
+) -> LagCurves:
+    """Follow one step's share of `loss(ys)` back through time, at `passes` positions in each row.
+
+    The positions are spread over the later half of the steps that the loss reads (for a backward direction, the
+    earlier half). Masked steps do not count as lag.
+    """
+    ys, flow_of = probed(cell, params, xs, **options)
+    dys = jax.grad(loss, allow_int=True)(ys)
+    leading = jax.eval_shape(flow_of, dys).input.shape
+    valid = jnp.ones(leading, bool) if options.get("mask") is None else jnp.asarray(options["mask"])
+    scored = valid & (trees.norm(dys, leading) != 0)
+    records = jax.eval_shape(lambda: run(cell, params, xs, record=True, **options).records)
+
+    def curves(backward: bool) -> LagCurves:
+        order = slice(None, None, -1 if backward else 1)
+
+        def one_pass(share: Array) -> Tree:
+            source = _pick(scored[order], share)[order]
+            flow = flow_of(jax.tree.map(lambda d: trees.keep(source, d) if trees.is_float(d) else d, dys))
+            return jax.tree.map(lambda norms: _sum_by_lag(norms[order], source[order], valid[order]), flow)
+
+        rows = math.prod(leading[1:])
+        shares = jnp.linspace(1, 0.5, passes * rows, endpoint=False).reshape(rows, passes).T
+        sums = lax.map(one_pass, shares.reshape(passes, *leading[1:]))
+        return LagCurves(*jax.tree.map(lambda s: jnp.exp(s[:, 0].sum(0) / s[:, 1].sum(0)), sums))
+
+    directions = {record.backward for record in jax.tree.leaves(records, is_leaf=is_record)} | {False}
+    both = {backward: curves(backward) for backward in directions}
+    state = jax.tree.map(
+        lambda record, ahead, back: back if record.backward else ahead,
+        records, both[False].state, both.get(True, both[False]).state, is_leaf=is_record,
+    )  # fmt: skip
+    return LagCurves(state, both[False].input)
+
+
+def _pick(scored: Array, share: Array) -> Array:
+    """One True in each row: the scored step that lies this share of the way through the row's scored steps."""
+    rank = jnp.cumsum(scored, 0)
+    return scored & (rank == jnp.ceil(share * rank[-1].astype(share.dtype)).astype(rank.dtype)[None])
+
+
+def _sum_by_lag(norms: Array, source: Array, valid: Array) -> Array:
+    """[2, time]: the sum of the norms' logarithms at each lag, and their number."""
+    clock = jnp.cumsum(valid, 0)
+    lag = jnp.where(source, clock, 0).sum(0)[None] - clock
+    counted = valid & (lag >= 0) & (norms != 0)
+    terms = jnp.stack([jnp.log(jnp.where(counted, norms, 1)), counted.astype(norms.dtype)], -1)
+    return jax.ops.segment_sum(terms.reshape(-1, 2), jnp.where(counted, lag, 0).reshape(-1), len(norms)).T
+
+
+def decay_rate(curve: Array) -> Array:
+    """The factor by which the gradient changes with each step back, from a straight line through its logarithm."""
+    known = jnp.isfinite(curve) & (curve > 0)
+    lags, logs = jnp.arange(len(curve), dtype=curve.dtype), jnp.log(jnp.where(known, curve, 1))
+    centred = jnp.where(known, lags - jnp.mean(lags, where=known), 0)
+    return jnp.exp(jnp.sum(centred * logs) / jnp.sum(centred * centred))
+
+
+def memory_horizon(curve: Array, share: float = HORIZON_SHARE) -> Array:
+    """The longest lag at which the gradient still has `share` of its size at the loss's own step."""
+    first = curve[jnp.argmax(curve > 0)]
+    return jnp.max(jnp.where(curve >= share * first, jnp.arange(len(curve)), 0))

@@ -1,0 +1,1 @@
+"""From evidence to findings. docs/troubleshooting.md gives each rule's thresholds."""

@@ -1,0 +1,58 @@
+"""What the targets and predictions say."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rnn_jax.diagnostics.evidence import Evidence, Finding, Forecast
+
+SHIFTS = {0: "equal to the inputs", -1: "the previous step's inputs", 2: "the inputs two steps ahead"}
+
+
+def _agreement(inputs: np.ndarray, targets: np.ndarray, valid: np.ndarray, shift: int) -> float:
+    """The share of targets[t] that equal inputs[t + shift]."""
+    times = np.arange(max(0, -shift), len(inputs) - max(0, shift))
+    same = (targets[times] == inputs[times + shift])[valid[times] & valid[times + shift]]
+    return float(same.mean()) if same.size >= 16 else 0.0
+
+
+def shifted_targets(evidence: Evidence) -> Iterator[Finding]:
+    inputs = evidence.inputs
+    for score in evidence.captured.scored:
+        if getattr(inputs, "shape", None) != score.targets.shape:
+            continue
+        valid = np.ones(inputs.shape, bool) if score.mask is None else score.mask
+        shares = {shift: _agreement(np.asarray(inputs), score.targets, valid, shift) for shift in (1, *SHIFTS)}
+        for shift, meaning in SHIFTS.items():
+            if shares[shift] > 0.99 and shares[1] < 0.9:
+                yield Finding(
+                    "targets-shifted",
+                    f"{shares[shift]:.0%} of the targets are {meaning}, and {shares[1]:.0%} are the next input.",
+                    "To predict the next step, use inputs = data[:-1] and targets = data[1:].",
+                )
+                return
+
+
+def echo(evidence: Evidence) -> Iterator[Finding]:
+    for forecast in [evidence.forecast] if evidence.forecast else _forecasts_in_losses(evidence):
+        known = np.isfinite(np.stack(forecast)).all(0)
+        if known.sum() < 16:
+            continue
+        predicted, truth, last = (v[known] for v in forecast)
+        error, naive, moved = (np.mean((a - b) ** 2) for a, b in ((predicted, truth), (last, truth), (predicted, last)))
+        if error > 0.95 * naive and moved < 0.25 * error:
+            yield Finding(
+                "forecast-echoes-input",
+                f"The forecasts lie nearer the last known value (MSE {moved:.3g}) than the truth ({error:.3g}), and "
+                f"repeating that value scores {naive:.3g}.",
+                "Add inputs that lead the target, or lengthen --window. If the series is a random walk, nothing will help.",
+            )
+
+
+def _forecasts_in_losses(evidence: Evidence) -> Iterator[Forecast]:
+    """A squared error at every step of a sequence is read as a forecast of the next target."""
+    lengths = {m.length for m in evidence.measurements}
+    for score in evidence.captured.scored:
+        if score.predictions is not None and score.targets.ndim > 1 and len(score.targets) in lengths:
+            truth = np.where(True if score.mask is None else score.mask, score.targets, np.nan)
+            yield Forecast(np.asarray(score.predictions[1:]), truth[1:], truth[:-1])

@@ -23,9 +23,17 @@ def cast_floats(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
+def in_dtype_of(params: Tree, tree: Tree) -> Tree:
+    """`tree` with its floating leaves in the parameters' dtype."""
+    weights = float_leaves(params)
+    return cast_floats(tree, jnp.result_type(*weights)) if weights else tree
+
+
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """The leaves by their paths, such as `layers.0.w_h`."""
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
 def count_parameters(params: Tree) -> int:
@@ -58,6 +66,11 @@ def select(flags: Array | None, chosen: Tree, otherwise: Tree) -> Tree:
 def keep(flags: Array | None, tree: Tree) -> Tree:
     """Zeros where the flags are not set. Unlike a product with the flags, this also removes NaN."""
     return tree if flags is None else select(flags, tree, zeros_like(tree))
+
+
+def outermost(flags: Array, last: bool) -> Array:
+    """Only each row's first set flag along time, or its last."""
+    return flags & (jax.lax.cumsum(flags.astype(jnp.int32), reverse=last) == 1)
 
 
 def all_finite(tree: Tree) -> Array:

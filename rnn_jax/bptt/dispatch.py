@@ -53,7 +53,9 @@ def run_layer(layer: Layer, params: Tree, xs: Tree, call: Call) -> Result:
     if not method.record:
         return Result(state, trees.keep(mask, ys))
     ys, entering, states = ys
-    return Result(state, trees.keep(mask, ys), Record(params, xs, entering, states, call.timeline, layer, call.batch_shape))
+    return Result(
+        state, trees.keep(mask, ys), Record(params, xs, entering, states, call.timeline, layer, call.batch_shape)
+    )
 
 
 def _check_step(cell: Cell, params: Tree, state: Tree, xs: Tree) -> None:

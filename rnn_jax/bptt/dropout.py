@@ -18,7 +18,9 @@ def dropout(key: Array | None, rate: float, v: Array) -> Array:
     return v if key is None or not rate else v * dropout_mask(key, rate, v.shape, v.dtype)
 
 
-def cell_dropout(cell: SplitCell, key: Array, params: Params, xs: Array, h: Array) -> tuple[Params, Array, Array | None]:
+def cell_dropout(
+    cell: SplitCell, key: Array, params: Params, xs: Array, h: Array
+) -> tuple[Params, Array, Array | None]:
     """The parameters and inputs after dropout, and the mask for h where it enters a product."""
     rates = cell.dropout
     input_key, recurrent_key, *weight_keys = jax.random.split(key, 2 + len(cell.recurrent_names))

@@ -51,7 +51,9 @@ def manual_scan(
 
 def _planned(function: Callable, plan: Plan, **options: bool) -> Callable:
     general = functools.partial(function, plan._replace(single_kernel=False), **options)
-    return untransformed_on_cpu(functools.partial(function, plan, **options), general) if plan.single_kernel else general
+    return (
+        untransformed_on_cpu(functools.partial(function, plan, **options), general) if plan.single_kernel else general
+    )
 
 
 def _forward_chunk(rule: Rule, restart: Tree, state: Tree, chunk: Steps, save: bool) -> tuple[Tree, Tree, Tree]:

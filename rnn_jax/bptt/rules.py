@@ -100,4 +100,6 @@ Rule: TypeAlias = SplitRule | VjpRule
 
 
 def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method, single_kernel: bool) -> Rule:
-    return SplitRule(cell, params, rows, method, single_kernel) if isinstance(cell, SplitCell) else VjpRule(cell, params)
+    return (
+        SplitRule(cell, params, rows, method, single_kernel) if isinstance(cell, SplitCell) else VjpRule(cell, params)
+    )

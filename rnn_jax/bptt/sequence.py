@@ -58,5 +58,7 @@ def in_whole_chunks(scan_with: Callable[[int], Scan], size: int, params: Tree, r
     if not left_over:
         return scan_with(size)(params, rows, steps)
     state, head = scan_with(size)(params, rows, jax.tree.map(lambda v: v[:-left_over], steps))
-    state, tail = scan_with(left_over)(params, rows._replace(state=state), jax.tree.map(lambda v: v[-left_over:], steps))
+    state, tail = scan_with(left_over)(
+        params, rows._replace(state=state), jax.tree.map(lambda v: v[-left_over:], steps)
+    )
     return state, jax.tree.map(lambda a, b: jnp.concatenate([a, b]), head, tail)

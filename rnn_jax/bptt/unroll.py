@@ -117,8 +117,7 @@ def _run(
     state, restart = (fresh if given is None else given for given in (state, restart))
     check_state("state", state, fresh, xs)
     check_state("restart", restart, fresh, xs)
-    if weights := trees.float_leaves(params):
-        xs, state, restart = trees.cast_floats((xs, state, restart), jnp.result_type(*weights))
+    xs, state, restart = trees.in_dtype_of(params, (xs, state, restart))
     if truncate is not None and truncate < length:
         timeline = timeline._replace(cut=(jnp.arange(length) % truncate == 0).at[0].set(False))
     call = Call(state, None if timeline.reset is None else restart, probe, timeline, key, tuple(batch), method)

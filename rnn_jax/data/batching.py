@@ -1,8 +1,8 @@
-"""Batches from one long sequence of tokens. All are time-major."""
+"""Time-major batches: from one long sequence of tokens, or from many sequences of different lengths."""
 
 import math
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -51,3 +51,64 @@ def evaluation_windows(tokens: np.ndarray, window: int = 128) -> Iterator[Batch]
         mask = (times < length) & (places < targets)
         places = np.where(mask, places, 0)
         yield {"inputs": tokens[places].astype(np.int32), "targets": tokens[places + 1].astype(np.int32), "mask": mask}
+
+
+def pad(sequences: Sequence[Any], length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences [time, ...] as one array [length, batch, ...], padded with zeros at the end, and its mask."""
+    arrays = [np.asarray(sequence) for sequence in sequences]
+    lengths = np.array([len(array) for array in arrays])
+    length = int(lengths.max()) if length is None else length
+    require_range("the padded length", length, lengths.max())
+    longest = arrays[lengths.argmax()]
+    padded = np.zeros(
+        (length, len(arrays), *longest.shape[1:]), np.result_type(*(a.dtype for a in arrays if a.size), longest)
+    )
+    for row, array in enumerate(arrays):
+        if len(array):
+            padded[: len(array), row] = array
+    return padded, np.arange(length)[:, None] < lengths
+
+
+class Buckets:
+    """Padded batches of examples of similar length. `buckets(step)` shuffles by epoch; iterating gives each example once.
+
+    An example is a dict with the sequence "inputs", and other sequences or single values. A batch also has "mask" for
+    the inputs and, if the targets are sequences, "target_mask". Lengths are rounded up to 8, 16, 32, ..., and short
+    batches are filled with empty rows, so there is one compilation for each doubling of the length.
+    """
+
+    def __init__(self, examples: Sequence[dict[str, Any]], batch: int, seed: int = 0) -> None:
+        require_range("batch", batch, 1)
+        require_range("the number of examples", len(examples), 1)
+        self.examples, self.batch, self.seed = examples, batch, seed
+        longest = [max(len(v) for v in example.values() if np.ndim(v)) for example in examples]
+        self._lengths = np.array([max(8, 1 << (length - 1).bit_length()) for length in longest])
+        self._epoch, self._plan = 0, self._shuffled(0)
+        self.steps_per_epoch = len(self._plan)
+
+    def __call__(self, step: int) -> Batch:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._plan = epoch, self._shuffled(epoch)
+        return self._gather(self._plan[place])
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._gather, self._shuffled(0))
+
+    def _shuffled(self, epoch: int) -> list[np.ndarray]:
+        rng = np.random.default_rng([self.seed, epoch])
+        buckets = [rng.permutation(np.flatnonzero(self._lengths == length)) for length in np.unique(self._lengths)]
+        plan = [bucket[start : start + self.batch] for bucket in buckets for start in range(0, len(bucket), self.batch)]
+        return [plan[k] for k in rng.permutation(len(plan))]
+
+    def _gather(self, indices: np.ndarray) -> Batch:
+        batch, filler = {}, self.batch - len(indices)
+        for name, first in self.examples[indices[0]].items():
+            values = [self.examples[k][name] for k in indices]
+            if not np.ndim(first):
+                batch[name] = np.pad(values, (0, filler))
+                continue
+            batch[name], mask = pad(values + [first[:0]] * filler, self._lengths[indices[0]])
+            if name in ("inputs", "targets"):
+                batch["mask" if name == "inputs" else "target_mask"] = mask
+        return batch

@@ -105,5 +105,4 @@ def _output_gradient(call: Unrolled, d_state: Tree, dys: Tree) -> Tree:
     if dh is None or not isinstance(dys, jax.Array) or dys.shape[1:] != dh.shape:
         return dys
     valid = jnp.ones(len(dys), bool) if call.arrays["mask"] is None else jnp.asarray(call.arrays["mask"])
-    last = valid & (jax.lax.cumsum(valid.astype(int), reverse=True) == 1)
-    return dys + trees.keep(last, jnp.broadcast_to(dh, dys.shape))
+    return dys + trees.keep(trees.outermost(valid, last=True), jnp.broadcast_to(dh, dys.shape))

@@ -19,7 +19,14 @@ from rnn_jax.trees import Tree
 
 MAX_MEASURED_CALLS = 4
 # Causes come before their symptoms.
-BATCH_RULES = (targets.shifted_targets, memory.decay_and_growth, memory.window, memory.gates, memory.balance, targets.echo)
+BATCH_RULES = (
+    targets.shifted_targets,
+    memory.decay_and_growth,
+    memory.window,
+    memory.gates,
+    memory.balance,
+    targets.echo,
+)
 HISTORY_RULES = (curve.skipped_steps, curve.loss_curve, curve.clipping, curve.validation)
 
 
@@ -54,8 +61,14 @@ class Diagnosis:
             }
             return {name: getattr(cell, name) for name in names} | {"gates": gates, "gradient_by_lag": cell.lag}
 
-        truncation = [m.truncation._asdict() | {"shortest": m.truncation.shortest_good_window} for m in self.measurements]
-        numbers = {"loss": self.loss, "cells": {n: describe(c) for n, c in self.cells.items()}, "truncation": truncation}
+        truncation = [
+            m.truncation._asdict() | {"shortest": m.truncation.shortest_good_window} for m in self.measurements
+        ]
+        numbers = {
+            "loss": self.loss,
+            "cells": {n: describe(c) for n, c in self.cells.items()},
+            "truncation": truncation,
+        }
         numbers = jax.tree.map(lambda v: np.asarray(v).tolist(), numbers | {"gradients": self.gradients})
         return without_nan({"findings": [f._asdict() for f in self.findings], "step": len(self.history)} | numbers)
 

@@ -107,9 +107,13 @@ def _growth_rate(record: Record) -> Array:
     probe = jax.tree.map(lambda _: jnp.zeros(leading, jnp.result_type(jnp.float32, *trees.float_leaves(start))), start)
     # A reset would end the iteration, so the episodes are run as one.
     options = {"state": start, "mask": mask, "rescale": Rescale("normalize")}
-    final, pull_back = jax.vjp(lambda p: trees.float_leaves(run(record.cell, record.params, record.xs, probe=p, **options).state), probe)
+    final, pull_back = jax.vjp(
+        lambda p: trees.float_leaves(run(record.cell, record.params, record.xs, probe=p, **options).state), probe
+    )
     key = jax.random.key(0)
-    (stretch,) = pull_back([jax.random.normal(jax.random.fold_in(key, k), v.shape, v.dtype) for k, v in enumerate(final)])
+    (stretch,) = pull_back(
+        [jax.random.normal(jax.random.fold_in(key, k), v.shape, v.dtype) for k, v in enumerate(final)]
+    )
     stretch = trees.norm(stretch, leading)
     valid = jnp.ones(leading, bool) if mask is None else mask
     clock = jnp.cumsum(valid, 0)

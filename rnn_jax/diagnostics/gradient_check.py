@@ -55,7 +55,13 @@ class GradientCheck:
 
 
 def check_gradients(
-    cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array] | None = None, *, samples: int = 8, **options: Any
+    cell: Layer,
+    params: Tree,
+    xs: Tree,
+    loss: Callable[[Tree], Array] | None = None,
+    *,
+    samples: int = 8,
+    **options: Any,
 ) -> GradientCheck:
     """Check the gradient of `loss(ys)` for each parameter, and for the inputs, in float64 on the CPU.
 
@@ -95,7 +101,9 @@ def check_gradients(
             worst, scale = gaps.argmax(), np.abs(autodiff).max() + floor
             manual_gap = np.max([np.abs(a[name] - b[name]).max() for a, b in (true, asked)])
             shown = manual[entries[worst]], autodiff[entries[worst]], differences[worst]
-            rows.append(Row(name.removeprefix("params."), *map(float, (*shown, manual_gap / scale, gaps[worst] / scale))))
+            rows.append(
+                Row(name.removeprefix("params."), *map(float, (*shown, manual_gap / scale, gaps[worst] / scale)))
+            )
     return GradientCheck(rows)
 
 

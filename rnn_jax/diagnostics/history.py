@@ -1,5 +1,6 @@
 """What a run recorded at each step."""
 
+import itertools
 import json
 import math
 from array import array
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from rnn_jax.errors import InputError
 
 COLUMNS = ("loss", "grad_norm", "lr", "clipped", "skipped")
 
@@ -19,14 +22,22 @@ class History:
         self._columns = {name: array("f") for name in COLUMNS}
         self.validation: dict[int, float] = {}
         self.gradients: dict[str, dict[str, float]] = {}  # each parameter's latest statistics
+        self.file_size = 0  # the bytes that `read` read
         for record in records:
             self.add(record)
 
     @classmethod
-    def read(cls, path: Path) -> "History":
-        """From a file of JSON lines. A last line that is still being written is left out."""
-        with path.open("rb") as lines:
-            return cls(json.loads(line) for line in lines if line.endswith(b"\n"))
+    def read(cls, path: Path, steps: int) -> "History":
+        """The first `steps` records of a file of JSON lines."""
+        try:
+            with path.open("rb") as lines:
+                history = cls(map(json.loads, itertools.islice(lines, steps)))
+                history.file_size = lines.tell()
+            if len(history) == steps:
+                return history
+        except (FileNotFoundError, ValueError):
+            pass
+        raise InputError(f"{path} is damaged or lacks some of the run's {steps} steps: restore it from a copy")
 
     def add(self, record: dict[str, Any]) -> None:
         for name, column in self._columns.items():

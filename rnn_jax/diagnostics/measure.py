@@ -53,7 +53,9 @@ def measure(call: Unrolled, window: int | None, prefix: str = "") -> Measurement
     window = window or call.truncate
     cells, truncation = jax.device_get(jax.jit(_measure, static_argnums=1)(call, window))
     ordered = sorted(cells.items(), key=lambda item: item[1].order)
-    return Measurements({prefix + name: cell for name, cell in ordered}, truncation, int(truncation.windows[-1]), window)
+    return Measurements(
+        {prefix + name: cell for name, cell in ordered}, truncation, int(truncation.windows[-1]), window
+    )
 
 
 def _measure(call: Unrolled, window: int | None) -> tuple[dict[str, CellMeasurements], TruncationCost]:

@@ -39,7 +39,9 @@ class Comparison:
             f"saves {t.saved_bytes / 1e6:.2f} MB"
             for name, t in zip(METHODS, (self.manual, self.autodiff), strict=True)
         ]
-        return "\n".join([*lines, f"manual is {self.speedup:.2f}x as fast; the gradients differ by {self.difference:.1e}"])
+        return "\n".join(
+            [*lines, f"manual is {self.speedup:.2f}x as fast; the gradients differ by {self.difference:.1e}"]
+        )
 
 
 def compare_gradients(

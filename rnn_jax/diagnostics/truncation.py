@@ -39,7 +39,9 @@ def truncation_cost(
 ) -> TruncationCost:
     """Compare truncated gradients of `loss(ys)` with the full one, for 1, 2, 4, ... steps and for `windows`."""
     length = len(jax.tree.leaves(xs)[0])
-    sizes = np.array(sorted({1 << k for k in range(length.bit_length())} | {*(min(w, length) for w in windows), length}))
+    sizes = np.array(
+        sorted({1 << k for k in range(length.bit_length())} | {*(min(w, length) for w in windows), length})
+    )
     options = options | {"truncate": None}
 
     def gradient(window: Any) -> Array:

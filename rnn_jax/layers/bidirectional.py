@@ -46,7 +46,9 @@ class Bidirectional:
         backward = run_layer(self.layer, params[1], _flip(xs), half)
         ys = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), forward.ys, _flip(backward.ys))
         records = jax.tree.map(
-            lambda record: dataclasses.replace(record, backward=not record.backward), backward.records, is_leaf=is_record
+            lambda record: dataclasses.replace(record, backward=not record.backward),
+            backward.records,
+            is_leaf=is_record,
         )
         return Result((forward.state, backward.state), ys, (forward.records, records))
 

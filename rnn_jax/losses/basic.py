@@ -31,7 +31,7 @@ def reduce_steps(losses: Array, mask: Any = None, reduce: Reduction = "mean", we
         raise ValueError(f'reduce must be "mean", "sum", "last" or "none", got {reduce!r}')
     valid = jnp.ones(losses.shape, bool) if mask is None else checked_mask(mask, losses.shape)
     if reduce == "last":
-        valid = valid & (jax.lax.cumsum(valid.astype(jnp.int32), reverse=True) == 1)
+        valid = trees.outermost(valid, last=True)
     shares = valid.astype(losses.dtype)
     if weights is not None:
         weights = jnp.asarray(weights, losses.dtype)
@@ -56,7 +56,9 @@ def checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
     return mask
 
 
-def cross_entropy(logits: Any, targets: Any, mask: Any = None, reduce: Reduction = "mean", weights: Any = None) -> Array:
+def cross_entropy(
+    logits: Any, targets: Any, mask: Any = None, reduce: Reduction = "mean", weights: Any = None
+) -> Array:
     """Cross-entropy in nats, from logits [time, *batch, classes].
 
     `targets` are labels [time, *batch], or probabilities shaped like the logits. A label out of range gives NaN, unless

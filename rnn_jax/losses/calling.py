@@ -18,7 +18,9 @@ def call_loss(loss: LossFunction, params: Any, batch: Any, state: Any, key: Any)
         raise TypeError("a state to carry was given, but the loss function has no parameter named `state`")
     result = loss(params, batch, **{name: v for name, v in (("state", state), ("key", key)) if name in wanted})
     if isinstance(result, tuple | list | dict) and not isinstance(result, Loss):
-        raise TypeError(f"the loss function must return a number or rnn.Loss(value, state), got a {type(result).__name__}")
+        raise TypeError(
+            f"the loss function must return a number or rnn.Loss(value, state), got a {type(result).__name__}"
+        )
     result = result if isinstance(result, Loss) else Loss(result)
     if jnp.shape(result.value) != ():
         raise TypeError(f"the loss must be a single number, got shape {jnp.shape(result.value)}")

@@ -52,7 +52,9 @@ class LanguageModel:
         layer = self.layer.init(layer_key, self.embedding_size)
         width = output_size(self.layer, layer, self.embedding_size)
         if self.tied and width != self.embedding_size:
-            raise InputError(f"tied embeddings need the layer's width, {width}, as their size, got {self.embedding_size}")
+            raise InputError(
+                f"tied embeddings need the layer's width, {width}, as their size, got {self.embedding_size}"
+            )
         readout = {"b": (Constant(0.0) if counts is None else LabelPrior(counts))(readout_key, (classes,), dtype)}
         if not self.tied:
             readout["w"] = Uniform()(readout_key, (classes, width), dtype)
@@ -90,10 +92,19 @@ class LanguageModel:
         require_range("temperature", temperature, 0)
         require_range("top_k", top_k, 1)
         require_range("the prompt's length", len(prompt), 1)
-        return compiled(LanguageModel._sample, self, length, top_k, banned)(params, key, np.asarray(prompt), temperature)
+        return compiled(LanguageModel._sample, self, length, top_k, banned)(
+            params, key, np.asarray(prompt), temperature
+        )
 
     def _sample(
-        self, length: int, top_k: int | None, banned: tuple[int, ...], params: Tree, key: Array, prompt: Array, heat: Array
+        self,
+        length: int,
+        top_k: int | None,
+        banned: tuple[int, ...],
+        params: Tree,
+        key: Array,
+        prompt: Array,
+        heat: Array,
     ) -> Array:
         state, hs = self._features(params, prompt, None, None, gradient="autodiff")
         layer, embed = self._embedded(params, length * prompt[0].size, None)
@@ -112,7 +123,9 @@ class LanguageModel:
 
         return lax.scan(step, (state, hs[-1]), jax.random.uniform(key, (length, *prompt.shape[1:]), hs.dtype))[1]
 
-    def _features(self, params: Tree, tokens: Array, state: Tree, key: Array | None, **options: Any) -> tuple[Tree, Array]:
+    def _features(
+        self, params: Tree, tokens: Array, state: Tree, key: Array | None, **options: Any
+    ) -> tuple[Tree, Array]:
         embedding_key, layer_key, readout_key = split_key(key, 3)
         layer, embed = self._embedded(params, tokens.size, embedding_key)
         xs = embed(trees.keep(options.get("mask"), tokens))

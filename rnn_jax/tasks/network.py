@@ -1,9 +1,9 @@
-"""From settings to a recurrent layer, and from a run folder back to both."""
+"""From settings to a recurrent layer."""
 
 import dataclasses
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from rnn_jax.bptt.hooks import Rescale
 from rnn_jax.cells.base import Dropout
@@ -15,17 +15,17 @@ from rnn_jax.cells.rnn import RNN
 from rnn_jax.errors import InputError
 from rnn_jax.layers.stack import Stack
 from rnn_jax.tasks.settings import NetworkSettings
-from rnn_jax.training.checkpoints import Checkpoint, load_checkpoint
-from rnn_jax.training.run_folder import RunFolder
 
 CELLS: dict[str, Any] = {"lstm": LSTM, "gru": GRU, "rnn": RNN, "ln-lstm": LayerNormLSTM, "residual-rnn": ResidualRNN}
-
-Settings = TypeVar("Settings", bound=NetworkSettings)
 
 
 def build_layer(settings: NetworkSettings) -> Stack:
     make = import_cell(settings.cell) if ":" in settings.cell else CELLS[settings.cell]
-    asked = {"activation": settings.activation, "chrono": settings.chrono, "recurrent_dropout": settings.recurrent_dropout}
+    asked = {
+        "activation": settings.activation,
+        "chrono": settings.chrono,
+        "recurrent_dropout": settings.recurrent_dropout,
+    }
     asked = {name: value for name, value in asked.items() if value and value != "tanh"}
     fields = {field.name for field in dataclasses.fields(make)} if settings.cell in CELLS else set()
     if unused := [name for name in asked if name.removeprefix("recurrent_") not in fields]:
@@ -53,29 +53,3 @@ def unroll_options(settings: NetworkSettings) -> dict[str, Any]:
         "rescale": None if settings.rescale == "none" else Rescale(settings.rescale, settings.rescale_norm),
         "product_dtype": None if settings.products == "float32" else settings.products,
     }
-
-
-def stored_settings(folder: RunFolder, task: str, kind: type[Settings], cell: str | None) -> Settings:
-    """A run's settings. A user's cell is imported only under the name that the caller gives, never the folder's."""
-    description = folder.describe()
-    if description["task"] != task:
-        raise InputError(f"{folder.path} is a {description['task']} run, and this needs a {task} run")
-    try:
-        settings = kind(**description["settings"])
-    except TypeError as error:
-        raise InputError(f"the settings in {folder.path} cannot be read: {error}") from error
-    if ":" not in settings.cell:
-        return settings
-    if cell is None or ":" not in cell:
-        raise InputError(
-            f"{folder.path} was trained with the cell {settings.cell!r}. A run folder never imports code by itself: "
-            "if you trust that module, name it with --cell (cell= in Python)"
-        )
-    return dataclasses.replace(settings, cell=cell)
-
-
-def stored_checkpoint(folder: RunFolder, best: bool) -> Checkpoint:
-    checkpoint = load_checkpoint(folder.checkpoints, best=best)
-    if checkpoint is None:
-        raise InputError(f"{folder.path} has no checkpoint yet: let its training command run, or run it again")
-    return checkpoint

@@ -76,3 +76,53 @@ class TextSettings(NetworkSettings):
         if not self.optimizer.startswith("adam"):
             return super().default_lr()
         return 1e-2 if self.cell in ("lstm", "gru", "ln-lstm") else 3e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesSettings(NetworkSettings):
+    target: tuple[str, ...]
+    """The columns to forecast."""
+    horizon: int = 1
+    """How many rows ahead."""
+    inputs: tuple[str, ...] | None = None
+    """The other columns to read. By default all numeric ones."""
+    window: int | None = None
+    """How many rows back. By default it follows the horizon, the season and the file's length."""
+    season: int | None = None
+    """Rows in a season, for the baseline. By default it comes from the dates or the data."""
+    split: tuple[float, float, float] = (0.7, 0.15, 0.15)
+    """The training, validation and test parts, in time order: their shares or their numbers of rows."""
+    missing: tuple[str, ...] = ()
+    """Values that mean missing, such as -200. Empty cells, NA and the like always do."""
+    keep_extremes: bool = False
+    """Accept a value that looks like a mark for missing, such as -999, as real."""
+    decimal: Literal["point", "comma"] | None = None
+    """Only needed where the file is ambiguous."""
+    date_format: str | None = None
+    """Such as %d/%m/%Y. Only needed where the file is ambiguous."""
+    steps: int = 1000
+    """Updates to make. A higher number extends a finished run."""
+    hidden: int = 64
+    """Units in each layer."""
+    batch: int = 64
+    """Windows in a batch."""
+    dropout: float = 0.1
+    """Between and after the layers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("target", "inputs", "missing"):
+            if (value := getattr(self, name)) is not None:
+                values = [" ".join(str(v).split()) for v in (value if isinstance(value, tuple | list) else [value])]
+                object.__setattr__(self, name, tuple(v if name == "missing" else v.casefold() for v in values))
+        object.__setattr__(self, "split", tuple(self.split))
+        require_range("the number of targets", len(self.target), 1)
+        self._require(1, "horizon", "season", below=1 << 20)
+        self._require(2, "window", below=1 << 13)
+        if len(self.split) != 3 or not (self.split[0] > 0 and self.split[1] > 0 and self.split[2] >= 0):
+            raise InputError(f"split needs three parts, the first two above 0, got {self.split}")
+
+    @property
+    def eval_interval(self) -> int:
+        """Often, since a short series overfits within a few hundred steps and the best checkpoint is the one in use."""
+        return self.eval_every or min(1000, max(10, self.steps // 25))

@@ -1,5 +1,6 @@
 """A language model, from a text file to a run folder and back."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -12,61 +13,58 @@ import jax
 import numpy as np
 
 from rnn_jax.data import Vocabulary, Windows, evaluation_windows, read_text
-from rnn_jax.diagnostics.history import History
+from rnn_jax.diagnostics.diagnose import Diagnosis
 from rnn_jax.errors import InputError
 from rnn_jax.models.language import LanguageModel
-from rnn_jax.tasks.network import build_layer, stored_checkpoint, stored_settings, unroll_options
+from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import TextSettings
+from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
 from rnn_jax.training.journal import Contents
 from rnn_jax.training.loop import fingerprint, train
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.step import evaluate
 from rnn_jax.trees import Tree
 
-VOCABULARY, HELD_OUT = "vocabulary.json", "held_out.npz"
+VOCABULARY = "vocabulary.json"
+DIAGNOSED_TOKENS, MIN_DIAGNOSED_STEPS = 4096, 128
 MONITORED_TOKENS = 1 << 17  # of the validation part, scored during training
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class TextRun:
+class TextRun(TaskRun):
     """A trained language model. `held_out` has the ids of the "validation" part, and of the "test" part if given."""
 
     model: LanguageModel
-    params: Tree
-    vocabulary: Vocabulary
     settings: TextSettings
-    step: int
+    vocabulary: Vocabulary
     held_out: dict[str, np.ndarray]
-    history: History
-    folder: RunFolder | None
 
     @classmethod
-    def load(cls, folder: RunFolder, cell: str | None = None, best: bool = False) -> "TextRun":
+    def load(cls, folder: RunFolder, cell: str | None = None, best: bool | None = None) -> "TextRun":
         settings = stored_settings(folder, "text", TextSettings, cell)
-        checkpoint = stored_checkpoint(folder, best)
         vocabulary = Vocabulary(tuple(folder.read_json(VOCABULARY)), settings.unit)
-        model = _build_model(settings, vocabulary)
-        params = checkpoint.restore(jax.eval_shape(lambda: model.init(jax.random.key(0))), "params.")
-        held_out, history = folder.read_arrays(HELD_OUT), History.read(folder.metrics)
-        return cls(model, jax.device_put(params), vocabulary, settings, checkpoint.step, held_out, history, folder)
+        model, held_out = _build_model(settings, vocabulary), folder.read_arrays(HELD_OUT)
+        restored = cls.restore(folder, model.init, bool(best))
+        return cls(model=model, settings=settings, vocabulary=vocabulary, held_out=held_out, **restored)
 
-    def evaluate(self, file: str | Path | None = None, *, part: str = "validation", encoding: str | None = None) -> dict:
+    def evaluate(
+        self, file: str | Path | None = None, *, part: str = "validation", encoding: str | None = None
+    ) -> dict:
         """The loss in nats a token, on a file or on a held-out part."""
-        if file is None and part not in self.held_out:
-            raise InputError(f"this run has no {part} part: give a file to score")
-        ids = self.held_out[part] if file is None else self.vocabulary.encode(read_text(file, encoding))
-        monitored = file is None and part == "validation" and len(ids) <= MONITORED_TOKENS
-        loss = self.history.validation.get(self.step) if monitored and self.folder is None else None
-        loss = _score(self.model, self.params, ids) if loss is None else loss
-        return {
-            "loss": loss,
-            "perplexity": math.exp(loss) if loss < 700 else math.inf,
-            "step": self.step,
-            "tokens": len(ids) - 1,
-            "unknown_tokens": int((ids == 0).sum()),
-        }
+        ids = self.part(part) if file is None else self.vocabulary.encode(read_text(file, encoding))
+        loss = _score(self.model, self.params, ids)
+        counts = {"tokens": len(ids) - 1, "unknown_tokens": int((ids == 0).sum())}
+        return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf} | self.steps | counts
+
+    def diagnose(self) -> Diagnosis:
+        """On validation sequences that are longer than the window, so that what the window cuts off shows."""
+        ids, window = self.held_out["validation"], self.settings.window
+        length = min(max(2 * window, MIN_DIAGNOSED_STEPS), len(ids) - 1)
+        batch = Windows(ids, max(1, min(DIAGNOSED_TOKENS, len(ids) - 1) // length), length)(0)
+        diagnosis = self.diagnose_on(self.model.loss, batch, window=window)
+        return dataclasses.replace(diagnosis, labels=tuple(self.vocabulary.tokens[k] for k in ids[:length]))
 
     def sample(
         self, prompt: str = "", length: int = 300, *, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
@@ -107,14 +105,12 @@ def train_text(
     tokens = parts.pop("training")
     windows = Windows(tokens, settings.batch, settings.window)
     model = _build_model(settings, vocabulary)
-    init = functools.partial(_init, model, settings.seed, vocabulary.count(tokens))
     data = {f"{name} text": fingerprint(ids) for name, ids in (parts | {"training": tokens}).items()}
     data["vocabulary"] = fingerprint(np.frombuffer("\0".join(vocabulary.tokens).encode(errors="replace"), np.uint8))
     if parent is None:
-        params = jax.jit(init)()
+        params = jax.jit(functools.partial(model.init, counts=vocabulary.count(tokens)))(jax.random.key(settings.seed))
     else:
-        params = stored_checkpoint(RunFolder(init_from or ""), False).restore(jax.eval_shape(init), "params.")
-        data["--init-from run"] = fingerprint(params)
+        params, data["--init-from run"] = parent.params_for(model.init)
     log.info("%s training tokens, %s different ones.", f"{len(tokens):,}", f"{len(vocabulary):,}")
     trained = train(
         functools.partial(model.loss, **unroll_options(settings)),
@@ -128,11 +124,15 @@ def train_text(
         contents=Contents("text", data, {VOCABULARY: vocabulary.tokens, HELD_OUT: parts}),
         progress=progress,
     )
-    return TextRun(model, trained.params, vocabulary, settings, len(trained.history), parts, trained.history, None)
+    return TextRun(trained.params, len(trained.history), trained.history, model, settings, parts, vocabulary)
 
 
 def _read_parts(
-    file: str | Path | None, held_out: dict[str, Any], encoding: str | None, settings: TextSettings, parent: TextRun | None
+    file: str | Path | None,
+    held_out: dict[str, Any],
+    encoding: str | None,
+    settings: TextSettings,
+    parent: TextRun | None,
 ) -> tuple[Vocabulary, dict[str, np.ndarray]]:
     texts = {"training": _python_documentation() if file is None else read_text(file, encoding)}
     texts |= {name: read_text(path, encoding) for name, path in held_out.items() if path is not None}
@@ -145,7 +145,9 @@ def _read_parts(
         del text
     if parent is not None and parent.settings.unit != settings.unit:
         raise InputError(f"the run to start from has --unit {parent.settings.unit}, not {settings.unit}")
-    vocabulary = parent.vocabulary if parent else Vocabulary.build(texts["training"], settings.unit, settings.max_vocabulary)
+    vocabulary = (
+        parent.vocabulary if parent else Vocabulary.build(texts["training"], settings.unit, settings.max_vocabulary)
+    )
     parts = {name: vocabulary.encode(text) for name, text in texts.items()}
     for name, ids in parts.items():
         if len(ids) < 2:
@@ -162,10 +164,6 @@ def _python_documentation() -> str:
 def _build_model(settings: TextSettings, vocabulary: Vocabulary) -> LanguageModel:
     size = settings.hidden if settings.tied else settings.embedding
     return LanguageModel(len(vocabulary), build_layer(settings), size, dropout=settings.dropout, tied=settings.tied)
-
-
-def _init(model: LanguageModel, seed: int, counts: np.ndarray) -> Tree:
-    return model.init(jax.random.key(seed), counts)
 
 
 def _score(model: LanguageModel, params: Tree, ids: np.ndarray) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rnn_jax import trees
 from rnn_jax.errors import InputError
+from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.trees import Tree
 
 KEPT = 2  # the newest ones, besides the best
@@ -22,6 +23,7 @@ class Checkpoint(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]  # by path, such as `params.layer.0.w_h`
     best_step: int | None
+    latest_step: int  # of the run, which is later than `step` for its best checkpoint
 
     def restore(self, template: Tree, prefix: str = "") -> Tree:
         """The arrays under `prefix`, in the structure of `template`, whose shapes they must have."""
@@ -30,7 +32,9 @@ class Checkpoint(NamedTuple):
         for name in sorted(wanted | stored):
             needs, has = (f"shape {d[name].shape}" if name in d else "no such array" for d in (wanted, stored))
             if needs != has:
-                raise InputError(f"the checkpoint does not fit the model: for {name} it has {has}, and the model {needs}")
+                raise InputError(
+                    f"the checkpoint does not fit the model: for {name} it has {has}, and the model {needs}"
+                )
         leaves = trees.named_leaves(template).items()
         return jax.tree.structure(template).unflatten(
             stored.get(prefix + name, np.zeros(leaf.shape)).astype(leaf.dtype) for name, leaf in leaves
@@ -78,11 +82,18 @@ def load_checkpoint(folder: Path, *, best: bool = False) -> Checkpoint | None:
         if not best or checkpoint.best_step in (None, step):
             return checkpoint
         if (checkpoint := _read(folder, checkpoint.best_step)) is None:
-            raise InputError(f"the best checkpoint in {folder} is missing or damaged: use the latest instead")
-        return checkpoint
+            raise InputError(f"the best checkpoint in {folder} is missing or damaged: use --latest")
+        return checkpoint._replace(latest_step=step)
     if steps:
         raise InputError(f"every checkpoint in {folder} is damaged: restore a copy, or train into another --out")
     return None
+
+
+def stored_checkpoint(folder: RunFolder, best: bool) -> Checkpoint:
+    checkpoint = load_checkpoint(folder.checkpoints, best=best)
+    if checkpoint is None:
+        raise InputError(f"{folder.path} has no checkpoint yet: let its training command run, or run it again")
+    return checkpoint
 
 
 def set_aside_after(folder: Path, step: int) -> None:
@@ -103,7 +114,7 @@ def _read(folder: Path, step: Any) -> Checkpoint | None:
         arrays = orbax.load(path)
         metadata = orbax.checkpointables_metadata(path).custom_metadata
         if metadata["sha256"] == _digest(arrays):
-            return Checkpoint(step, arrays, metadata["best_step"])
+            return Checkpoint(step, arrays, metadata["best_step"], step)
     except Exception:  # damage surfaces as many types
         log.debug("cannot read %s", path, exc_info=True)
     log.warning("The checkpoint of step %d in %s is damaged and is passed over.", step, folder)

@@ -1,6 +1,5 @@
 """A run's records and checkpoints, kept in step with each other."""
 
-import itertools
 import json
 import logging
 import os
@@ -84,34 +83,26 @@ class Journal:
             step = journal.saved_step = journal.resumed.step if journal.resumed else 0
             if old and step:
                 _announce_resumption(folder, step, old["settings"]["steps"], settings)
-            size = journal._replay(folder, step)
+            if step:
+                journal.history = History.read(folder.metrics, step)
             if writes:
                 folder.write_description(*identity)
                 for name, content in contents.files.items():
                     folder.write(name, content)
                 checkpoints.set_aside_after(folder.checkpoints, step)
                 journal._metrics = stack.enter_context(folder.metrics.open("ab", buffering=0))
-                journal._metrics.truncate(size)  # later steps will be made again
+                journal._metrics.truncate(journal.history.file_size)  # later steps will be made again
             yield journal
-
-    def _replay(self, folder: RunFolder, step: int) -> int:
-        """Read the first `step` records into the history, and return their size in bytes."""
-        if not step:
-            return 0
-        try:
-            with folder.metrics.open("rb") as lines:
-                self.history = History(map(json.loads, itertools.islice(lines, step)))
-                if len(self.history) == step:
-                    return lines.tell()
-        except (FileNotFoundError, ValueError):
-            pass
-        raise InputError(f"{folder.metrics} lacks some of the run's {step} steps: restore it, or start a new run --init-from it")
 
 
 def _announce_resumption(folder: RunFolder, step: int, planned: int, settings: TrainSettings) -> None:
     if settings.steps < step:
-        raise InputError(f"{folder.path} is already at step {step}, past --steps {settings.steps}: raise that or drop it")
-    log.info("%s %s at step %d.", "Resuming" if step < settings.steps else "Nothing left to train in", folder.path, step)
+        raise InputError(
+            f"{folder.path} is already at step {step}, past --steps {settings.steps}: raise that or drop it"
+        )
+    log.info(
+        "%s %s at step %d.", "Resuming" if step < settings.steps else "Nothing left to train in", folder.path, step
+    )
     if settings.steps != planned:
         stretched = f"is redrawn to end at step {settings.steps}, so the rate jumps to that curve"
         fate = stretched if settings.schedule == "cosine" else "continues unchanged"

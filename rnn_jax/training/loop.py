@@ -97,7 +97,9 @@ def train(
                 start = start._replace(bad_streak=np.zeros_like(start.bad_streak))
         epoch = steps_per_epoch or getattr(batches, "steps_per_epoch", None)
         with ProgressDisplay(settings.steps, tokens, progress and jax.process_index() == 0) as display:
-            loop = _Loop(step, jax.device_put(start, sharding), journal, display, validate, callback, epoch, mesh, signals)
+            loop = _Loop(
+                step, jax.device_put(start, sharding), journal, display, validate, callback, epoch, mesh, signals
+            )
             loop.run(batches_from(len(journal.history)))
         last, best = jax.device_get(loop.state.params), loop.best_params or journal.best_params(params)
     if loop.halted:
@@ -143,7 +145,9 @@ class _Loop:
             if self.halted or interrupted:
                 break
             if decides and control.should_stop(history, settings):
-                log.info("Stopping early at step %d: the best validation loss was at step %s.", number, history.best_step)
+                log.info(
+                    "Stopping early at step %d: the best validation loss was at step %s.", number, history.best_step
+                )
                 break
             if save or (decides and history.best_step == number):
                 self.journal.save(self.state)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rnn_jax import trees
 from rnn_jax.training.settings import TrainSettings
+from rnn_jax.training.soap import scale_by_soap
 from rnn_jax.trees import Tree
 
 FINAL_LR_SHARE = 0.01  # where the cosine ends
@@ -59,6 +60,8 @@ def make_optimizer(
         return optax.chain(*parts, optimizer)
     if settings.optimizer in ("adam", "adamw"):
         parts.append(optax.scale_by_adam(settings.beta1, settings.beta2))
+    elif settings.optimizer == "soap":
+        parts.append(scale_by_soap(settings.beta1, settings.beta2))
     elif settings.optimizer != "sgd":
         parts.append(optax.trace(settings.beta1, nesterov=settings.optimizer == "nesterov"))
     decay = 0.1 * (settings.optimizer == "adamw") if settings.weight_decay is None else settings.weight_decay

@@ -35,7 +35,11 @@ class ProgressDisplay:
     def update(self, history: History) -> None:
         now, step = time.monotonic(), len(history)
         self.first = self.first or (now, step)
-        if step in history.validation or step == self.steps or now - self.shown_at > (BAR_SECONDS if self.live else LINE_SECONDS):
+        if (
+            step in history.validation
+            or step == self.steps
+            or now - self.shown_at > (BAR_SECONDS if self.live else LINE_SECONDS)
+        ):
             self.shown_at = now
             self._show(history, (step - self.first[1]) / max(now - self.first[0], 1e-9))
 

@@ -27,13 +27,17 @@ class RunFolder:
     def describe(self) -> dict[str, Any]:
         """The contents of run.json: the task, the settings and the data's hashes."""
         if not (self.path / _DESCRIPTION).is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no {_DESCRIPTION}. Give the --out of a training run")
+            raise InputError(
+                f"{self.path} is not a run folder: it has no {_DESCRIPTION}. Give the --out of a training run"
+            )
         description = self.read_json(_DESCRIPTION)
         version = description.get("rnn_jax_format") if isinstance(description, dict) else None
         if not isinstance(version, int):
             raise InputError(f"{self.path} is not a run folder: its {_DESCRIPTION} was not written by rnn_jax")
         if version > FORMAT_VERSION:
-            raise InputError(f"{self.path} has format {version} and this release reads {FORMAT_VERSION}: upgrade rnn_jax")
+            raise InputError(
+                f"{self.path} has format {version} and this release reads {FORMAT_VERSION}: upgrade rnn_jax"
+            )
         return description
 
     def check(self, task: str, settings: dict[str, Any], data: dict[str, Any]) -> dict[str, Any] | None:

@@ -84,7 +84,7 @@ class TrainStep:
         # The copy keeps the caller's parameters from being donated.
         params = jax.tree.map(lambda p: jnp.array(p, p.dtype), params)
         key = jax.random.key_data(jax.random.fold_in(jax.random.key(self.settings.seed), 1))
-        carried = trees.cast_floats(self.fresh, jnp.result_type(*jax.tree.leaves(params)))
+        carried = trees.in_dtype_of(params, self.fresh)
         counters = [jnp.zeros((), jnp.int32)] * 3
         return TrainState(params, self.optimizer.init(params), carried, key, *counters, jnp.ones((), jnp.float32))  # type: ignore[call-arg]
 

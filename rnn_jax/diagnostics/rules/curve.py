@@ -73,7 +73,11 @@ def loss_curve(evidence: Evidence) -> Iterator[Finding]:
             f"{block * width} and stayed up.",
             "Lower --lr, keep --clip on, and look at the batches near that step. The best checkpoint is kept: --best.",
         )
-    elif swing > 0.5 * abs(np.median(late)) and swing > 0.5 * (start - blocks.min()) and blocks[-5:].mean() > 0.8 * blocks[10:15].mean():
+    elif (
+        swing > 0.5 * abs(np.median(late))
+        and swing > 0.5 * (start - blocks.min())
+        and blocks[-5:].mean() > 0.8 * blocks[10:15].mean()
+    ):
         yield Finding(
             "oscillation",
             f"In the second half the loss swings by {swing:.3g} around {np.median(late):.3g}, against a total gain of "

@@ -51,7 +51,9 @@ def _in_data(evidence: Evidence) -> Iterator[Finding]:
             )
     for name, cell in list(evidence.cells.items())[:1]:
         ids_read = not trees.float_leaves(calls[0].xs)
-        broken = ~np.isfinite(cell.input_by_step) | (ids_read & np.isinf(cell.state_by_step) & _sudden(cell.state_by_step))
+        broken = ~np.isfinite(cell.input_by_step) | (
+            ids_read & np.isinf(cell.state_by_step) & _sudden(cell.state_by_step)
+        )
         if broken.any() and _first_bad(evidence.params) is None:
             yield Finding(
                 "non-finite-data",
@@ -103,7 +105,9 @@ def _in_time(evidence: Evidence) -> Iterator[Finding]:
             if not steps.size:
                 continue
             step = steps[-1] if bool(cell.backward) == (what == "state") else steps[0]
-            radius = "" if cell.spectral_radius is None else f" Its matrix has spectral radius {cell.spectral_radius:.3g}."
+            radius = (
+                "" if cell.spectral_radius is None else f" Its matrix has spectral radius {cell.spectral_radius:.3g}."
+            )
             yield Finding(
                 "blow-up",
                 f"The {what} of {name} first blows up at time step {step} of {len(sizes)}, to {sizes[step]:.3g}.{radius}",

@@ -1,0 +1,3 @@
+from rnn_jax.cli.main import main
+
+main()

@@ -1,0 +1,178 @@
+"""Each command as a few calls of the library."""
+
+import dataclasses
+import json
+import logging
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+import tyro
+
+import rnn_jax as rnn
+from rnn_jax.cli import flags as f
+from rnn_jax.diagnostics.history import without_nan
+from rnn_jax.errors import InputError, require_range
+from rnn_jax.tasks.runs import sweep_task
+
+log = logging.getLogger(__name__)
+
+
+def execute(flags: Any) -> None:
+    settings = getattr(flags, "settings", None)
+    if ":" in (getattr(settings or flags, "cell", None) or ""):
+        sys.path.append(os.getcwd())  # as `python -m` would find the user's module
+    _reuse_compiled_code()
+    if not jax.config.jax_num_cpu_devices > 0:
+        rnn.use_all_cores(settings.batch if settings else 1)
+    COMMANDS[type(flags)](flags)
+
+
+def _reuse_compiled_code() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        folder = platformdirs.user_cache_path("rnn-jax")
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError:
+            return  # a read-only home only costs time
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", 1 << 30)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _out(flags: Any, suffix: str = "") -> Path:
+    return flags.out or Path("runs") / ((flags.file.stem if flags.file else "python-docs") + suffix)
+
+
+def _sources(flags: Any) -> dict[str, Any]:
+    return {
+        name: getattr(flags, name) for name in ("validation", "test", "encoding", "init_from") if hasattr(flags, name)
+    }
+
+
+def _best(flags: f.Run) -> bool | None:
+    if flags.best and flags.latest:
+        raise InputError("give --best or --latest, not both")
+    return flags.best if flags.best or flags.latest else None
+
+
+def _load(flags: f.Run, method: str = "evaluate") -> Any:
+    run = rnn.load_run(flags.run, cell=flags.cell, best=_best(flags))
+    if not hasattr(run, method):
+        raise InputError(
+            f"`{method}` does not apply to {flags.run}: use `sample` for a text run, `predict` for a series"
+        )
+    return run
+
+
+def _suggest(flags: Any, run: Any, command: str) -> None:
+    target = shlex.quote(str(_out(flags))) + f" --cell {shlex.quote(run.settings.cell)}" * (":" in run.settings.cell)
+    best = run.history.best_step
+    if best not in (None, run.checkpoint):
+        log.info("The validation loss was lowest at step %d; --best uses that checkpoint.", best)
+    log.info("\nNext:\n  rnn-jax %s\n  rnn-jax diagnose %s", command.replace("RUN", target, 1), target)
+
+
+def _describe(result: dict[str, Any], part: str) -> str:
+    if "perplexity" in result:
+        return f"{part} loss {result['loss']:.4f} nats a token, perplexity {result['perplexity']:.2f}, at step {result['checkpoint']}"
+    baselines = [f"  {name.replace('_', ' ')} baseline {loss:.6g}" for name, loss in result["baselines"].items()]
+    return "\n".join(
+        [f"{part} MSE {result['loss']:.6g}, at step {result['checkpoint']}", *baselines, f"  {result['verdict']}"]
+    )
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(without_nan(value)))
+
+
+def _draw_forecast(run: Any, folder: Path, scored: Any) -> None:
+    rnn.report.plot_forecast(scored.forecast, run.layout.names).savefig(folder / "forecast.svg")
+    log.info("The forecast is drawn against the truth in %s.", folder / "forecast.svg")
+
+
+def train_text(flags: f.TrainText) -> None:
+    run = rnn.train_text(flags.file, flags.settings, out=_out(flags), **_sources(flags))
+    for part in run.held_out:
+        print(_describe(run.evaluate(part=part), part), flush=True)
+    print("\n" + run.sample(length=300 if run.settings.unit == "char" else 60).strip(), flush=True)
+    _suggest(flags, run, 'sample RUN --prompt "The " --length 500')
+
+
+def train_series(flags: f.TrainSeries) -> None:
+    run = rnn.train_series(flags.file, flags.settings, out=_out(flags), **_sources(flags))
+    for part in run.held_out:
+        scored = run.score(part=part)
+        print(_describe(scored.summary, part), flush=True)
+    _draw_forecast(run, _out(flags), scored)
+    _suggest(flags, run, f"predict RUN {shlex.quote(str(flags.file))}")
+
+
+def evaluate(flags: f.Eval) -> None:
+    run = _load(flags)
+    if hasattr(run, "score"):
+        scored = run.score(flags.file, part=flags.part, encoding=flags.encoding)
+        result = scored.summary
+        if os.access(flags.run, os.W_OK):
+            _draw_forecast(run, flags.run, scored)
+    else:
+        result = run.evaluate(flags.file, part=flags.part, encoding=flags.encoding)
+    _print_json(result) if flags.json else print(_describe(result, flags.file.name if flags.file else flags.part))
+
+
+def sample(flags: f.Sample) -> None:
+    run = _load(flags, "sample")
+    print(run.sample(flags.prompt, flags.length, temperature=flags.temperature, top_k=flags.top_k, seed=flags.seed))
+
+
+def predict(flags: f.Predict) -> None:
+    print(_load(flags, "predict").predict(flags.file, encoding=flags.encoding).as_csv(), end="")
+
+
+def diagnose(flags: f.Diagnose) -> None:
+    diagnosis = rnn.diagnose_run(flags.run, cell=flags.cell, best=_best(flags))
+    _print_json(diagnosis.as_dict()) if flags.json else print(diagnosis)
+    log.info("The report is in %s.", rnn.report.Report(diagnosis).save(flags.run / "report.html"))
+
+
+def sweep(flags: f.SweepText | f.SweepSeries) -> None:
+    train, out = rnn.train_text if isinstance(flags, f.SweepText) else rnn.train_series, _out(flags, "-sweep")
+    result = sweep_task(train, flags.file, flags.settings, _grid(flags), flags.seeds, out, **_sources(flags))
+    _print_json(result.as_dict()) if flags.json else print(result)
+    rnn.report.plot_sweep(result).savefig(out / "sweep.png", dpi=150)
+    log.info("The runs and sweep.png are in %s.", out)
+
+
+def _grid(flags: f.SweepText | f.SweepSeries) -> dict[str, list[Any]]:
+    """Each value is parsed as its own flag's would be."""
+    types = {field.name: field.type for field in dataclasses.fields(flags.settings)}
+    grid = {}
+    for entry in (entry for group in flags.grid for entry in group):
+        name, _, values = entry.partition("=")
+        name = name.replace("-", "_")
+        if name not in types or not values:
+            raise InputError(f"--grid takes NAME=A,B, got {entry!r}. The names are: {', '.join(types)}")
+        grid[name] = [tyro.cli(types[name], args=[value], prog=f"--grid {name}") for value in values.split(",")]  # type: ignore[call-overload]
+    if flags.windows:
+        first, last = flags.windows
+        require_range("the first of --windows", first, 1, last + 1)
+        grid["window"] = [first << k for k in range((last // first).bit_length())]
+    if not grid:
+        raise InputError("there is nothing to compare: give --grid NAME=A,B or --windows FIRST LAST")
+    return grid
+
+
+COMMANDS: dict[type, Any] = {
+    f.TrainText: train_text,
+    f.TrainSeries: train_series,
+    f.Eval: evaluate,
+    f.Sample: sample,
+    f.Predict: predict,
+    f.Diagnose: diagnose,
+    f.SweepText: sweep,
+    f.SweepSeries: sweep,
+}

@@ -1,0 +1,129 @@
+"""The commands' flags. Nothing here imports JAX, so that --help answers at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from rnn_jax.tasks.settings import SeriesSettings, TextSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    out: Path | None = None
+    """The run folder. By default runs/NAME, after the file. The same command resumes it."""
+    encoding: str | None = None
+    """The files' encoding. By default it is detected."""
+    init_from: Path | None = None
+    """Fine-tune: start from this run's parameters."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainText(Output):
+    """Train a language model on a text file."""
+
+    file: Positional[Path | None] = None
+    """By default, the documentation that Python ships."""
+    validation: Annotated[Path | None, tyro.conf.arg(aliases=["--valid"])] = None
+    """By default the last tenth of the file validates."""
+    test: Path | None = None
+    """Scored once, at the end."""
+    settings: Annotated[TextSettings, tyro.conf.arg(name="")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSeries(Output):
+    """Train a forecaster on a CSV or TSV file."""
+
+    file: Positional[Path]
+    settings: Annotated[SeriesSettings, tyro.conf.arg(name="")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    grid: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=A,B ...")]
+    """Settings to vary, such as --grid lr=0.003,0.01 cell=lstm,gru."""
+    windows: tuple[int, int] | None = None
+    """Also vary the window, doubling from the first number up to the second."""
+    seeds: int = 3
+    """Runs for each setting."""
+    json: bool = False
+    """Print the table as one JSON object."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepText(Grid, TrainText):
+    """Compare settings of a language model over several seeds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSeries(Grid, TrainSeries):
+    """Compare settings of a forecaster over several seeds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    run: Positional[Path]
+    """A run folder."""
+    best: bool = False
+    """Use the checkpoint with the lowest validation loss. This is the default for a series."""
+    latest: bool = False
+    """Use the latest checkpoint. This is the default for a text."""
+    cell: str | None = None
+    """The module:Class that the run was trained with, if it has a cell of your own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Run):
+    """Score a run, on a file or on its held-out data."""
+
+    file: Positional[Path | None] = None
+    part: Literal["validation", "test"] = "validation"
+    """The held-out part to score when no file is given."""
+    encoding: str | None = None
+    json: bool = False
+    """Print one JSON object."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Run):
+    """Continue a prompt."""
+
+    prompt: str = ""
+    length: int = 300
+    """Tokens to add."""
+    temperature: float = 0.8
+    """Lower is safer; 0 always takes the likeliest token."""
+    top_k: int | None = None
+    """Draw among this many likeliest tokens."""
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Run):
+    """Forecast the steps after a file's last row, as CSV."""
+
+    file: Positional[Path]
+    encoding: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnose(Run):
+    """Say what is wrong with a run, and write RUN/report.html."""
+
+    json: bool = False
+    """Print the findings and measurements as one JSON object."""
+
+
+COMMANDS: dict[str, type] = {
+    "train text": TrainText,
+    "train series": TrainSeries,
+    "eval": Eval,
+    "sample": Sample,
+    "predict": Predict,
+    "diagnose": Diagnose,
+    "sweep text": SweepText,
+    "sweep series": SweepSeries,
+}

@@ -1,0 +1,63 @@
+"""The `rnn-jax` command."""
+
+import logging
+import os
+import signal
+import sys
+from importlib import metadata
+from typing import Any
+
+import tyro
+
+from rnn_jax.cli.flags import COMMANDS
+from rnn_jax.errors import InputError
+
+OUT_OF_MEMORY = "out of memory. Use --checkpoint 16, a shorter --window, a smaller --batch, or --accumulate 4"
+
+
+class _Messages(logging.Handler):
+    """Looks standard error up each time, since the progress bar replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def parse(arguments: list[str]) -> Any:
+    for name, flags in COMMANDS.items():
+        words = name.split()
+        if arguments[: len(words)] == words:
+            config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
+            return tyro.cli(flags, prog=f"rnn-jax {name}", args=arguments[len(words) :], config=config)
+    if arguments == ["--version"]:
+        print(metadata.version("rnn-jax"))
+        raise SystemExit(0)
+    lines = [f"  rnn-jax {name:14}{flags.__doc__}" for name, flags in COMMANDS.items()]
+    usage = "\n".join(["Train recurrent networks, and see what the gradient does. Each command has --help.\n", *lines])
+    if arguments[-1:] in (["--help"], ["-h"]):
+        print(usage)
+        raise SystemExit(0)
+    print(f"rnn-jax: {' '.join(arguments[:2])!r} is not a command.\n" * bool(arguments) + usage, file=sys.stderr)
+    raise SystemExit(2)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    flags = parse(sys.argv[1:] if arguments is None else arguments)
+    log = logging.getLogger("rnn_jax")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    try:
+        from rnn_jax.cli.commands import execute
+
+        execute(flags)
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Interrupted.", file=sys.stderr)
+        raise SystemExit(128 + getattr(interruption, "signal_number", signal.SIGINT)) from None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        raise SystemExit(1) from None
+    except (InputError, OSError) as error:
+        raise SystemExit(f"rnn-jax: {error}") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+            raise SystemExit(f"rnn-jax: {OUT_OF_MEMORY}") from None
+        raise

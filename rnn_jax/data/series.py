@@ -1,0 +1,137 @@
+"""From a table to standardised arrays, and windows over them."""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rnn_jax.data.batching import Batch
+from rnn_jax.data.tables.clock import calendar_periods, calendar_season
+from rnn_jax.data.tables.table import Table
+from rnn_jax.errors import InputError
+
+MAX_CATEGORIES = 32
+MAX_DEFAULT_WINDOW = 512
+MIN_TRAINING_WINDOWS = 8
+
+log = logging.getLogger(__name__)
+
+
+class Series(NamedTuple):
+    inputs: np.ndarray  # [rows, features]; the targets' own past comes first
+    targets: np.ndarray  # [rows, targets]; NaN where missing
+
+    def windows(self, starts: np.ndarray, window: int, horizon: int) -> Batch:
+        """For each start, the `window` rows before it and the `horizon` rows from it."""
+        targets = self.targets[starts + np.arange(horizon)[:, None]]
+        inputs = self.inputs[starts + np.arange(-window, 0)[:, None]]
+        return {"inputs": inputs, "targets": np.nan_to_num(targets), "mask": np.isfinite(targets)}
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How a table becomes a `Series`. All of it is fitted on the training rows alone."""
+
+    targets: list[str]
+    moments: dict[str, list[float]]  # the mean and standard deviation of each numeric column, targets first
+    flagged: list[str]  # the columns that also tell the model when they are missing
+    categories: dict[str, list[str]]
+    periods: list[float]  # in seconds; the model gets each one's phase
+
+    @classmethod
+    def fit(cls, table: Table, targets: int, rows: int) -> "Scaling":
+        moments, flagged, categories = {}, [], {}
+        for place, (key, column) in enumerate(table.columns.items()):
+            seen = column[:rows]
+            if column.dtype.kind != "f":
+                categories[key] = [name for name, _ in Counter(seen[seen != ""].tolist()).most_common(MAX_CATEGORIES)]
+            elif np.isfinite(seen).any():
+                moments[key] = [
+                    float(np.nanmean(seen)),
+                    float(np.nanstd(seen)) if np.nanmin(seen) < np.nanmax(seen) else 1.0,
+                ]
+                flagged += [key] * bool(np.isnan(seen).any())
+            elif place < targets:
+                raise InputError(
+                    f"the target {table.names[key]!r} has no value in the first {rows:,} rows, which train"
+                )
+            else:
+                log.info("The column %r has no value in the training rows and is not used.", table.names[key])
+        periods = [] if table.times is None else calendar_periods(table.times[:rows])
+        return cls(list(table.columns)[:targets], moments, flagged, categories, periods)
+
+    @property
+    def feature_count(self) -> int:
+        return len(self.moments) + len(self.flagged) + sum(map(len, self.categories.values())) + 2 * len(self.periods)
+
+    def apply(self, table: Table) -> Series:
+        if texts := [table.names[key] for key in self.moments if table.columns[key].dtype.kind != "f"]:
+            raise InputError(f"the column {texts[0]!r} held numbers in training, but holds text here")
+        scaled = {key: (table.columns[key] - mean) / std for key, (mean, std) in self.moments.items()}
+        features = [_fill_from_past(column) for column in scaled.values()]
+        features += [np.isnan(scaled[key]) for key in self.flagged]
+        features += [table.columns[key] == name for key, names in self.categories.items() for name in names]
+        if self.periods:
+            if table.times is None or table.times.dtype.kind != "M":
+                raise InputError("the model was trained with dates, but this file has no column of dates")
+            seconds = table.times.astype("datetime64[s]").astype(np.float64)
+            features += [wave(2 * np.pi * seconds / period) for period in self.periods for wave in (np.sin, np.cos)]
+        return Series(*(np.stack(v, -1, dtype=np.float32) for v in (features, [scaled[key] for key in self.targets])))
+
+    def to_file_units(self, values: np.ndarray) -> np.ndarray:
+        mean, std = np.array([self.moments[key] for key in self.targets]).T
+        return values * std + mean
+
+
+def _fill_from_past(column: np.ndarray) -> np.ndarray:
+    """Before the first value there is no past, and 0 is the training mean."""
+    latest = np.maximum.accumulate(np.where(np.isnan(column), 0, np.arange(len(column))))
+    return np.nan_to_num(column[latest])
+
+
+def split_rows(rows: int, split: tuple[float, float, float], horizon: int, window: int | None) -> list[int]:
+    """Where the training, validation and test parts end. `split` has their shares, or their numbers of rows."""
+
+    def ends(rows: int) -> list[int]:
+        if max(split) > 1:
+            return np.cumsum(split).astype(int).tolist()
+        validation, test = (max(horizon, round(rows * share / sum(split))) if share else 0 for share in split[1:])
+        return [rows - validation - test, rows - test, rows]
+
+    def enough(rows: int) -> bool:
+        train, validation, test = ends(rows)
+        fits = test <= rows and validation - train >= horizon and (test == validation or test - validation >= horizon)
+        return fits and train >= (window or 2) + horizon + MIN_TRAINING_WINDOWS
+
+    if enough(rows):
+        return ends(rows)
+    low, high = rows, 1 << 40
+    if not enough(high):
+        raise InputError(f"--split {split} leaves a part with too few rows for a horizon of {horizon}")
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    raise InputError(
+        f"the file has {rows:,} rows of data, and a horizon of {horizon} needs {high:,}: add rows or lower --horizon"
+    )
+
+
+def find_season(table: Table, rows: int) -> int:
+    """The calendar's season, or else the lag at which the first target's changes repeat most strongly."""
+    season = None if table.times is None else calendar_season(table.times[:rows])
+    if season and season <= rows // 2:
+        return season
+    target = next(iter(table.columns.values()))[:rows]
+    changes = np.nan_to_num(np.diff(target[-100_000:]))
+    spectrum = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(changes))) ** 2
+    correlation = np.fft.irfft(spectrum)[: max(3, len(changes) // 3)]
+    troughs = np.flatnonzero(correlation < 0)
+    first = max(2, troughs[0] if troughs.size else 2)
+    return int(first + correlation[first:].argmax())
+
+
+def default_window(training_rows: int, horizon: int, season: int) -> int:
+    return max(2, min(max(4 * horizon, 2 * season, 24), MAX_DEFAULT_WINDOW, math.ceil((training_rows - horizon) / 4)))

@@ -1,0 +1,102 @@
+"""Flax's cells coming in, and our layers as NNX modules."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from rnn_jax.bptt.protocols import Layer
+from rnn_jax.bptt.unroll import unroll
+from rnn_jax.cells.base import SplitCell
+from rnn_jax.cells.gru import GRU
+from rnn_jax.cells.lstm import LSTM
+from rnn_jax.cells.rnn import RNN
+from rnn_jax.interop.packing import pack, refuse
+from rnn_jax.layers.bidirectional import Bidirectional
+from rnn_jax.trees import Tree
+
+# For each class, the dense layers that read x and those that read h, in our gate order.
+_LSTM_PARTS = (("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho"))
+LINEN_PARTS = {
+    "LSTMCell": _LSTM_PARTS,
+    "OptimizedLSTMCell": _LSTM_PARTS,
+    "GRUCell": (("ir", "iz", "in"), ("hr", "hz", "hn")),
+    "SimpleCell": (("i",), ("h",)),
+}
+NNX_PARTS = dict.fromkeys(LINEN_PARTS, (("dense_i",), ("dense_h",))) | {
+    "LSTMCell": (("ii", "if_", "ig", "io"), _LSTM_PARTS[1])
+}
+
+
+def from_flax(module: Any, variables: Tree = None) -> tuple[Layer, Tree]:
+    """A cell, an RNN or an NNX Bidirectional, with a copy of its weights. A linen module needs its `variables`.
+
+    Flax's LSTM state is `(c, h)`; ours has the fields `h` and `c`.
+    """
+    name = type(module).__name__
+    library = type(module).__module__.split(".")[:2]
+    if library[0] != "flax" or name not in (*LINEN_PARTS, "RNN", *["Bidirectional"] * (library[1] == "nnx")):
+        raise TypeError(f"expected a Flax RNN, an NNX Bidirectional or one of {', '.join(LINEN_PARTS)}, got {name}")
+    if library[1] == "linen" and variables is None:
+        raise TypeError("a linen module holds no weights: pass the variables that its init returned")
+    weights = None if variables is None else variables.get("params", variables)
+    if name == "Bidirectional":
+        (cell, forward), (other, backward) = (
+            from_flax(half.cell) for half in (module.forward_rnn, module.backward_rnn)
+        )
+        joined = module.merge_fn(np.zeros((1, 1)), np.ones((1, 1)))
+        refuse(
+            "Flax", {"does not concatenate": not np.array_equal(joined, [[0, 1]]), "has unlike halves": cell != other}
+        )
+        return Bidirectional(cell), (forward, backward)
+    if name == "RNN":
+        refuse("Flax", {"runs in reverse": module.reverse})
+        return from_flax(module.cell, weights and weights["cell"])
+    if weights is None:
+        from flax import nnx
+
+        return _cell(module, nnx.to_pure_dict(nnx.state(module, nnx.Param)), NNX_PARTS[name])
+    return _cell(module, weights, LINEN_PARTS[name])
+
+
+def _cell(module: Any, weights: Tree, parts: tuple[tuple[str, ...], ...]) -> tuple[SplitCell, Tree]:
+    def joined(names: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+        kernels = [np.asarray(weights[name]["kernel"]) for name in names]
+        biases = [weights[name].get("bias") for name in names]
+        filled = [np.zeros_like(k[0]) if b is None else b for k, b in zip(kernels, biases, strict=True)]
+        return np.concatenate(kernels, -1), np.concatenate(filled)
+
+    (w_x, b_x), (w_h, b_h) = map(joined, parts)
+    name = type(module).__name__
+    activation = {jax.nn.tanh: "tanh", jax.nn.relu: "relu"}.get(module.activation_fn)
+    reasons = {
+        "has another activation": activation not in (("tanh", "relu") if name == "SimpleCell" else ("tanh",)),
+        "has another gate function": getattr(module, "gate_fn", jax.nn.sigmoid) is not jax.nn.sigmoid,
+        "has a residual connection": getattr(module, "residual", False),
+    }
+    refuse("Flax", reasons)
+    kind: Any = {"SimpleCell": functools.partial(RNN, activation=activation), "GRUCell": GRU}.get(name, LSTM)  # type: ignore[arg-type]
+    cell = kind(len(w_h))
+    return cell, pack(cell, w_x, w_h, b_x, b_h)
+
+
+def to_nnx(layer: Layer, params: Tree) -> Any:
+    """A `flax.nnx.Module` that owns the parameters. `module(xs, **options)` is `unroll`, and returns `(state, ys)`."""
+    return _module_class()(layer, params)
+
+
+@functools.cache
+def _module_class() -> Any:
+    from flax import nnx
+
+    class Recurrent(nnx.Module):
+        def __init__(self, layer: Layer, params: Tree) -> None:
+            self.layer = nnx.static(layer)
+            self.params = nnx.data(jax.tree.map(nnx.Param, params))
+
+        def __call__(self, xs: Tree, state: Tree = None, **options: Any) -> tuple[Tree, Tree]:
+            params = jax.tree.map(lambda p: p[...], self.params, is_leaf=lambda p: isinstance(p, nnx.Param))
+            return unroll(self.layer, params, xs, state, **options)
+
+    return Recurrent

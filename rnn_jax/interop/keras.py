@@ -1,0 +1,61 @@
+"""Keras 3's SimpleRNN, LSTM, GRU and Bidirectional."""
+
+from typing import Any
+
+import numpy as np
+
+from rnn_jax.bptt.protocols import Layer
+from rnn_jax.cells.base import Dropout, SplitCell
+from rnn_jax.cells.gru import GRU
+from rnn_jax.cells.lstm import LSTM
+from rnn_jax.cells.rnn import RNN
+from rnn_jax.interop.packing import pack, refuse
+from rnn_jax.layers.bidirectional import Bidirectional
+from rnn_jax.layers.stack import Stack
+from rnn_jax.trees import Tree
+
+
+def from_keras(layer: Any) -> tuple[Layer, Tree]:
+    """A built recurrent layer, or a list or Sequential of them, with a copy of its weights.
+
+    The result takes [time, batch, features], where Keras takes the batch first, and returns every step.
+    """
+    import keras
+
+    if isinstance(layer, list | tuple | keras.Sequential):
+        layers, params = zip(*map(from_keras, getattr(layer, "layers", layer)), strict=True)
+        return Stack(layers), params
+    if isinstance(layer, keras.layers.Bidirectional):
+        (cell, forward), (other, backward) = _cell(layer.forward_layer, False), _cell(layer.backward_layer, True)
+        refuse(
+            "Keras", {f"merges by {layer.merge_mode}": layer.merge_mode != "concat", "has unlike halves": cell != other}
+        )
+        return Bidirectional(cell), (forward, backward)
+    return _cell(layer, False)
+
+
+def _cell(layer: Any, backwards: bool) -> tuple[SplitCell, Tree]:
+    import keras
+
+    if type(layer) not in (keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU):
+        raise TypeError(f"expected a Keras SimpleRNN, LSTM, GRU or Bidirectional, got {type(layer).__name__}")
+    config, simple = layer.get_config(), type(layer) is keras.layers.SimpleRNN
+    activation, gate = config["activation"], config.get("recurrent_activation", "sigmoid")
+    reasons = {
+        "has no weights yet (call it once)": not layer.built,
+        "has go_backwards set": layer.go_backwards != backwards,
+        f"uses the activation {activation}": activation not in (("tanh", "relu") if simple else ("tanh",)),
+        f"uses the gate activation {gate}": gate != "sigmoid",
+    }
+    refuse("Keras", reasons)
+    options: dict[str, Any] = {"bias": layer.use_bias, "dropout": Dropout(layer.dropout, layer.recurrent_dropout)}
+    weights = layer.get_weights()
+    cell: SplitCell
+    if type(layer) is keras.layers.GRU:
+        cell = GRU(layer.units, reset_after=layer.reset_after, **options)
+        weights = [
+            np.concatenate([np.split(w, 3, -1)[k] for k in (1, 0, 2)], -1) for w in weights
+        ]  # z, r, n to r, z, n
+    else:
+        cell = RNN(layer.units, activation, **options) if simple else LSTM(layer.units, **options)
+    return cell, pack(cell, *weights[:2], *(np.atleast_2d(weights[2]) if layer.use_bias else ()))

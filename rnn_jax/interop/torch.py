@@ -1,0 +1,91 @@
+"""PyTorch's nn.RNN, nn.LSTM and nn.GRU. They pack their gates in our order."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from rnn_jax.bptt.protocols import Layer
+from rnn_jax.cells.base import Dropout, SplitCell
+from rnn_jax.cells.gru import GRU
+from rnn_jax.cells.lstm import LSTM
+from rnn_jax.cells.rnn import RNN
+from rnn_jax.interop.packing import pack, refuse
+from rnn_jax.layers.bidirectional import Bidirectional
+from rnn_jax.layers.stack import Stack
+from rnn_jax.trees import Tree
+
+CELLS: dict[str, type[SplitCell]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU}
+DIRECTIONS = ("", "_reverse")
+
+
+def from_torch(module: Any) -> tuple[Stack, Tree]:
+    """A `Stack` with one entry for each of the module's layers, and a copy of its weights."""
+    import torch
+
+    name = next((name for name in CELLS if isinstance(module, getattr(torch.nn, name))), None)
+    if name is None:
+        raise TypeError(f"expected a torch.nn.RNN, LSTM or GRU, got {type(module).__name__}")
+    own_forward = type(module).forward is not getattr(torch.nn, name).forward
+    refuse("PyTorch", {"has a projection (proj_size)": module.proj_size, "overrides forward": own_forward})
+    if module.batch_first:
+        warnings.warn(
+            "the module is batch_first, but rnn_jax takes [time, batch, features]: swap the axes", stacklevel=2
+        )
+    options = {"activation": module.nonlinearity} if name == "RNN" else {}
+    cell = CELLS[name](module.hidden_size, bias=module.bias, **options)
+
+    def weights(suffix: str) -> Tree:
+        names = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * module.bias
+        tensors = [getattr(module, name + suffix).detach().cpu() for name in names]
+        return pack(cell, *(t.to(torch.promote_types(t.dtype, torch.float32)).numpy().T for t in tensors))
+
+    params = tuple(
+        tuple(weights(f"_l{index}{direction}") for direction in DIRECTIONS)
+        if module.bidirectional
+        else weights(f"_l{index}")
+        for index in range(module.num_layers)
+    )
+    layer = Bidirectional(cell) if module.bidirectional else cell
+    return Stack([layer] * module.num_layers, dropout=module.dropout), params
+
+
+def to_torch(layer: Layer, params: Tree) -> Any:
+    """The PyTorch module that computes the same as a cell, a bidirectional cell, or a stack of equal ones."""
+    import torch
+
+    stack, params = (layer, params) if isinstance(layer, Stack) else (Stack([layer]), (params,))
+    both_ways = [isinstance(member, Bidirectional) for member in stack.layers]
+    cells: list[Any] = [member.layer if isinstance(member, Bidirectional) else member for member in stack.layers]
+    cell = cells[0]
+    if others := [type(c).__name__ for c in cells if type(c) not in CELLS.values()]:
+        raise ValueError(f"PyTorch has no layer like {others[0]}: only RNN, LSTM and GRU can be exported")
+    forms = {
+        (type(c), c.hidden_size, c.bias, getattr(c, "activation", None), b)
+        for c, b in zip(cells, both_ways, strict=True)
+    }
+    reasons = {
+        "has layers that differ (export them one by one)": len(forms) > 1,
+        "has residual connections": stack.residual,
+        "is the textbook GRU": not all(getattr(c, "reset_after", True) for c in cells),
+        "uses leaky ReLU": getattr(cell, "activation", None) == "leaky_relu",
+    }
+    refuse("rnn_jax", reasons)
+    if any(c.dropout != Dropout() for c in cells):
+        warnings.warn("PyTorch has no dropout inside a cell: the module equals the layer without a key", stacklevel=2)
+    weights = {}
+    for index, layer_params in enumerate(params):
+        for direction, p in zip(DIRECTIONS, layer_params if both_ways[0] else [layer_params], strict=False):
+            arrays = {"weight_ih": p["w_x"].T, "weight_hh": p["w_h"].T}
+            if cell.bias:
+                b_hn = np.asarray(p.get("b_hn", p["b"][:0]))
+                arrays |= {"bias_ih": p["b"], "bias_hh": np.pad(b_hn, (len(p["b"]) - len(b_hn), 0))}
+            weights |= {f"{name}_l{index}{direction}": torch.from_numpy(np.array(v)) for name, v in arrays.items()}
+    first = weights["weight_ih_l0"]
+    options = {"nonlinearity": cell.activation} if isinstance(cell, RNN) else {}
+    module = getattr(torch.nn, type(cell).__name__)(
+        first.shape[1], cell.hidden_size, len(cells), bias=cell.bias, bidirectional=both_ways[0],
+        dropout=stack.dropout if len(cells) > 1 else 0.0, dtype=first.dtype, **options,
+    )  # fmt: skip
+    module.load_state_dict(weights)
+    return module.eval()

@@ -1,0 +1,28 @@
+"""Masked attention over a sequence."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rnn_jax.losses.basic import checked_mask
+from rnn_jax.trees import keep
+
+
+def attend(query: Array, keys: Array, values: Array, mask: Array | None = None) -> tuple[Array, Array]:
+    """weights = softmax over time of query . key / sqrt(width). Returns the weighted sum of `values`, and the weights.
+
+    `query` is [*batch, width]; `keys`, `values` and the weights are [time, *batch, ...]. Masked steps get the weight
+    0, whatever they hold, and a row with no valid step gives zeros.
+    """
+    if query.shape != keys.shape[1:] or keys.shape[:-1] != values.shape[:-1]:
+        raise ValueError(
+            "expected a query [*batch, width], keys [time, *batch, width] and values [time, *batch, any], got shapes "
+            f"{query.shape}, {keys.shape} and {values.shape}"
+        )
+    mask = checked_mask(mask, keys.shape[:-1])
+    keys, values = keep(mask, (keys, values))
+    scores = jnp.sum(query[None] * keys, -1) / keys.shape[-1] ** 0.5
+    if mask is not None:
+        scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+    weights = keep(mask, jax.nn.softmax(scores, axis=0))
+    return jnp.sum(weights[..., None] * values, 0), weights

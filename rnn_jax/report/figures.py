@@ -1,0 +1,33 @@
+"""What all plots share. No pyplot is involved, so nothing opens a window or changes global state."""
+
+import io
+import warnings
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+
+class Plot(Figure):
+    """A figure that shows itself in a notebook."""
+
+    def _repr_svg_(self) -> str:
+        """The text stays text, so the viewer's fonts draw scripts that matplotlib has no font for."""
+        buffer = io.StringIO()
+        with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            self.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+        return buffer.getvalue()
+
+
+def new_plot(x: str, y: str, size: tuple[float, float] = (6.4, 3.2)) -> tuple[Plot, Any]:
+    figure = Plot(size, layout="constrained")
+    axes = figure.add_subplot(xlabel=literal(x), ylabel=literal(y))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def literal(text: str) -> str:
+    """Keep a user's text from being read as mathematics, and make its control characters visible."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).replace("$", r"\$")

@@ -1,0 +1,67 @@
+"""The diagnosis as one self-contained HTML page."""
+
+import base64
+import html
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from rnn_jax.diagnostics.diagnose import Diagnosis
+from rnn_jax.report.figures import Plot
+from rnn_jax.report.plots import plot_gates, plot_gradient_by_lag, plot_truncation
+from rnn_jax.report.training import plot_gradient_norm, plot_learning_rate, plot_loss
+
+MAX_HEAT_MAPS = 6
+
+
+@dataclass(frozen=True)
+class Report:
+    """Shows itself in a notebook; `save` writes it to a file."""
+
+    diagnosis: Diagnosis
+
+    def curves(self) -> dict[str, Plot]:
+        """The plots by their titles."""
+        diagnosis, history, plots = self.diagnosis, self.diagnosis.history, {}
+        if len(history):
+            plots = {"Loss": plot_loss(history), "Gradient norm": plot_gradient_norm(history, diagnosis.clip)}
+        if np.isfinite(history["lr"]).any():
+            plots["Learning rate"] = plot_learning_rate(history)
+        lags = {
+            f"{name}: {field}": curve for name, cell in diagnosis.cells.items() for field, curve in cell.lag.items()
+        }
+        if lags:
+            plots["Gradient against lag"] = plot_gradient_by_lag(lags)
+        for measured in diagnosis.measurements[:1]:
+            plots["What truncation costs"] = plot_truncation(measured.truncation, measured.window)
+        return plots
+
+    def heat_maps(self) -> dict[str, Plot]:
+        cells = [(name, cell.gate_sample) for name, cell in self.diagnosis.cells.items() if cell.gate_sample]
+        return {name: plot_gates(sample, self.diagnosis.labels) for name, sample in cells[:MAX_HEAT_MAPS]}
+
+    def html(self) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("rnn_jax.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+        )
+        environment.filters |= {"image": _image, "number": _number, "median": np.median}
+        template = environment.get_template("page.html")
+        return template.render(diagnosis=self.diagnosis, curves=self.curves(), heat_maps=self.heat_maps())
+
+    def save(self, path: str | Path) -> Path:
+        Path(path).write_text(self.html(), encoding="utf-8", errors="replace")
+        return Path(path)
+
+    def _repr_html_(self) -> str:
+        return f'<iframe sandbox srcdoc="{html.escape(self.html())}" style="width:100%;height:800px;border:0"></iframe>'
+
+
+def _image(plot: Plot) -> str:
+    """As an image, an SVG can run no script and load nothing."""
+    return "data:image/svg+xml;base64," + base64.b64encode(plot._repr_svg_().encode()).decode()
+
+
+def _number(value: float | None) -> str:
+    return "unavailable" if value is None else f"{float(value):.3g}"

@@ -1,0 +1,77 @@
+"""What works on a run of any task."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rnn_jax.diagnostics.diagnose import Diagnosis
+from rnn_jax.errors import InputError
+from rnn_jax.tasks.series import SeriesRun
+from rnn_jax.tasks.settings import NetworkSettings
+from rnn_jax.tasks.text import TextRun
+from rnn_jax.training.checkpoints import stored_checkpoint
+from rnn_jax.training.loop import fingerprint
+from rnn_jax.training.run_folder import RunFolder
+from rnn_jax.training.settings import FREE_SETTINGS
+from rnn_jax.training.sweep import Sweep, member_name, sweep
+from rnn_jax.trees import Tree
+
+RUNS: dict[str, Any] = {"text": TextRun, "series": SeriesRun}
+
+
+def load_run(path: str | Path, *, cell: str | None = None, best: bool | None = None) -> Any:
+    """A run's `model`, `params` and the rest, at its `best` checkpoint or its latest.
+
+    By default a forecaster is at its best, and a language model at its latest.
+
+    A run with a user's cell needs `cell="module:Class"`: a run folder never chooses code to import.
+    """
+    folder = RunFolder(path)
+    task = folder.describe()["task"]
+    if task == "sweep":
+        raise InputError(f"{path} is a sweep: give one of the run folders inside it")
+    if task not in RUNS:
+        raise InputError(f"{path} was trained by a script, which alone knows the model: use rnn.load_params there")
+    return RUNS[task].load(folder, cell, best)
+
+
+def load_params(path: str | Path, like: Tree, *, best: bool = False) -> Tree:
+    """Any run's parameters, in the structure of `like`, such as a fresh `init`."""
+    folder = RunFolder(path)
+    folder.describe()
+    return stored_checkpoint(folder, best).restore(like, "params.")
+
+
+def diagnose_run(path: str | Path, *, cell: str | None = None, best: bool | None = None) -> Diagnosis:
+    """Diagnose a run folder on its validation data, or on the batch that it could not train on."""
+    run = load_run(path, cell=cell, best=best)
+    return dataclasses.replace(run.diagnose(), title=f"{Path(path).resolve().name}, step {run.step}")
+
+
+def sweep_task(
+    train: Callable[..., Any],
+    file: str | Path | None,
+    settings: NetworkSettings,
+    grid: Mapping[str, Sequence[Any]],
+    seeds: int,
+    out: str | Path,
+    **files: Any,
+) -> Sweep:
+    """Sweep `train_text` or `train_series`. Each member is a run folder inside `out`, scored by its validation loss."""
+    for values in itertools.product(*grid.values()):  # a bad value is refused before any training
+        dataclasses.replace(settings, **dict(zip(grid, values, strict=True)))
+
+    def member(seed: int, **changes: Any) -> float:
+        folder = Path(out) / member_name(changes, seed)
+        run = train(file, dataclasses.replace(settings, seed=seed, **changes), out=folder, progress=False, **files)
+        return run.evaluate()["loss"]
+
+    ignored = {*grid, "seed", *FREE_SETTINGS} - ({"steps"} - set(grid))
+    shared = {f"--{name.replace('_', '-')}": value for name, value in settings.as_dict().items() if name not in ignored}
+    for name, path in (files | {"data": file}).items():
+        shared[name] = fingerprint(np.fromfile(path, np.uint8)) if path and Path(path).is_file() else path and str(path)
+    return sweep(member, grid, range(settings.seed, settings.seed + seeds), out=out, shared=shared)

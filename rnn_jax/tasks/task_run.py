@@ -1,0 +1,95 @@
+"""What the runs of all tasks share, and how they come back from a run folder."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from rnn_jax.diagnostics.capture import capture
+from rnn_jax.diagnostics.diagnose import Diagnosis, diagnose
+from rnn_jax.diagnostics.history import History
+from rnn_jax.errors import InputError
+from rnn_jax.tasks.settings import NetworkSettings
+from rnn_jax.training.checkpoints import Checkpoint, stored_checkpoint
+from rnn_jax.training.journal import BAD_BATCH
+from rnn_jax.training.loop import fingerprint
+from rnn_jax.training.run_folder import RunFolder
+from rnn_jax.trees import Tree, all_finite, named_leaves
+
+HELD_OUT = "held_out.npz"
+
+Settings = TypeVar("Settings", bound=NetworkSettings)
+
+
+def stored_settings(folder: RunFolder, task: str, kind: type[Settings], cell: str | None) -> Settings:
+    """A run's settings. A user's cell is imported only under the name that the caller gives, never the folder's."""
+    description = folder.describe()
+    if description["task"] != task:
+        raise InputError(f"{folder.path} is a {description['task']} run, and this needs a {task} run")
+    try:
+        settings = kind(**description["settings"])
+    except TypeError as error:
+        raise InputError(f"the settings in {folder.path} cannot be read: {error}") from error
+    if ":" not in settings.cell:
+        return settings
+    if cell is None or ":" not in cell:
+        raise InputError(
+            f"{folder.path} was trained with the cell {settings.cell!r}. A run folder never imports code by itself: "
+            "if you trust that module, name it with --cell (cell= in Python)"
+        )
+    return dataclasses.replace(settings, cell=cell)
+
+
+@dataclass(frozen=True)
+class TaskRun:
+    """What the runs of all tasks have. `checkpoint` is the step at which `params` were taken."""
+
+    params: Tree
+    checkpoint: int
+    history: History
+    model: Any
+    settings: NetworkSettings
+    held_out: dict[str, Any]
+    _: KW_ONLY
+    bad_batch: Tree = None  # the last one whose step was not finite
+
+    @staticmethod
+    def restore(folder: RunFolder, init: Callable[[Any], Tree], best: bool) -> dict[str, Any]:
+        checkpoint = stored_checkpoint(folder, best)
+        params = checkpoint.restore(jax.eval_shape(lambda: init(jax.random.key(0))), "params.")
+        history = History.read(folder.metrics, checkpoint.latest_step)
+        bad_batch = folder.read_arrays(BAD_BATCH) if (folder.path / BAD_BATCH).exists() else None
+        return {
+            "params": jax.device_put(params),
+            "checkpoint": checkpoint.step,
+            "history": history,
+            "bad_batch": bad_batch,
+        }
+
+    @property
+    def step(self) -> int:
+        """How far the run has trained."""
+        return len(self.history)
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {"step": self.step, "checkpoint": self.checkpoint}
+
+    def part(self, name: str) -> Any:
+        if name not in self.held_out:
+            raise InputError(f"this run has no {name} part: give a file to score")
+        return self.held_out[name]
+
+    def diagnose_on(self, loss: Callable, batch: Tree, **options: Any) -> Diagnosis:
+        """The batch that training could not use comes first, if it still fails."""
+        if self.bad_batch is not None and not all_finite(capture(loss, self.params, self.bad_batch, None, None)[:2]):
+            batch = self.bad_batch
+        return diagnose(loss, self.params, batch, history=self.history, clip=self.settings.clip, **options)
+
+    def params_for(self, init: Callable[[Any], Tree]) -> tuple[Tree, str]:
+        """The parameters, checked against another model's `init`, and their hash."""
+        stored = Checkpoint(self.checkpoint, named_leaves(jax.device_get(self.params)), None, self.step)
+        params = stored.restore(jax.eval_shape(lambda: init(jax.random.key(0))))
+        return params, fingerprint(params)

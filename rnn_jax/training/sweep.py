@@ -1,0 +1,145 @@
+"""A grid of settings over several seeds."""
+
+import hashlib
+import itertools
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnn_jax.diagnostics.history import without_nan
+from rnn_jax.errors import InputError, require_range
+from rnn_jax.training.loop import Diverged
+from rnn_jax.training.run_folder import RunFolder
+
+MAX_MEMBERS = 10_000
+RESULTS = "results.json"
+
+log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    settings: dict[str, Any]
+    losses: list[float]  # by seed; NaN where the run diverged
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings.items())
+
+    @property
+    def finite(self) -> list[float]:
+        return [loss for loss in self.losses if math.isfinite(loss)]
+
+    @property
+    def median(self) -> float:
+        """A diverged seed counts as the worst."""
+        return float(np.median(np.nan_to_num(self.losses, nan=np.inf, posinf=np.inf)))
+
+    @property
+    def variance(self) -> float:
+        return float(np.var(self.finite, ddof=1)) if len(self.finite) > 1 else math.nan
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    rows: list[Row]
+
+    @property
+    def best(self) -> Row:
+        return min(self.rows, key=lambda row: row.median)
+
+    def within_noise(self, row: Row) -> bool:
+        """Whether Welch's t-test, at 5%, fails to tell the row from the best one."""
+        from scipy import stats  # comes with JAX
+
+        if math.isnan(row.variance + self.best.variance) or not math.isfinite(row.median):
+            return False
+        if row.variance + self.best.variance == 0:
+            return row.median == self.best.median
+        moments = [v for r in (row, self.best) for v in (np.mean(r.finite), r.variance**0.5, len(r.finite))]
+        return bool(stats.ttest_ind_from_stats(*moments, equal_var=False).pvalue > 0.05)
+
+    @property
+    def verdict(self) -> str:
+        best = self.best
+        if not math.isfinite(best.median):
+            return "Every setting diverged on at least half of its seeds."
+        if math.isnan(best.variance):
+            return f"The lowest loss is at {best.label}. With one seed the noise is unknown."
+        close = [row.label for row in self.rows if row is not best and self.within_noise(row)]
+        if close:
+            return f"The lowest median is at {best.label}, but its lead over {'; '.join(close)} is within the seeds' noise."
+        return f"The lowest median is at {best.label}" + ", by more than the seeds' noise" * (len(self.rows) > 1) + "."
+
+    def as_dict(self) -> dict[str, Any]:
+        rows = [row._asdict() | {"median": row.median, "variance": row.variance} for row in self.rows]
+        return without_nan({"rows": rows, "verdict": self.verdict})
+
+    def __repr__(self) -> str:
+        width = max(len("setting"), *(len(row.label) for row in self.rows))
+        lines = [f"{'setting':{width}}  {'median':>10}  {'variance':>10}  diverged"]
+        for row in self.rows:
+            median, variance = (f"{v:10.5g}" if math.isfinite(v) else f"{'-':>10}" for v in (row.median, row.variance))
+            lines.append(
+                f"{row.label:{width}}  {median}  {variance}  {len(row.losses) - len(row.finite)} of {len(row.losses)}"
+            )
+        return "\n".join([*lines, self.verdict])
+
+
+def sweep(
+    run: Callable[..., float],
+    grid: Mapping[str, Sequence[Any]],
+    seeds: int | Sequence[int] = 3,
+    *,
+    out: str | Path | None = None,
+    shared: Mapping[str, Any] | None = None,
+) -> Sweep:
+    """Call `run(seed=..., **settings)`, which returns a loss, for every combination in `grid` and every seed.
+
+    A run that raises `rnn.Diverged` or returns NaN is counted as diverged. With `out`, each result is kept there and
+    the same call resumes; the grid and the seeds may grow. `shared` describes what all members have in common, so
+    that a folder with other results is refused.
+    """
+    seeds = range(seeds) if isinstance(seeds, int) else seeds
+    if "seed" in grid or any(isinstance(values, str) or not len(values) for values in grid.values()):
+        raise InputError(f"the grid maps each setting but the seed to a list of values, got {dict(grid)}")
+    require_range("the number of runs", math.prod(map(len, grid.values())) * len(seeds), 1, MAX_MEMBERS)
+    folder = None if out is None else RunFolder(out)
+    identity = ("sweep", {}, json.loads(json.dumps(dict(shared or {}))))
+    if folder:
+        folder.check(*identity)
+    with folder.locked() if folder else nullcontext():
+        results = folder.read_json(RESULTS) if folder and (folder.path / RESULTS).exists() else {}
+        if folder:
+            folder.write_description(*identity)
+        rows = [Row(dict(zip(grid, values, strict=True)), []) for values in itertools.product(*grid.values())]
+        for row, seed in itertools.product(rows, seeds):
+            name = member_name(row.settings, seed)
+            if name not in results:
+                results[name] = without_nan(_run_member(run, row, seed))
+                if folder:
+                    folder.write(RESULTS, results)
+            row.losses.append(math.nan if results[name] is None else results[name])
+    return Sweep(rows)
+
+
+def member_name(settings: Mapping[str, Any], seed: int) -> str:
+    """Readable, and safe as a folder's name."""
+    text = ",".join(f"{name}={value}" for name, value in [*sorted(settings.items()), ("seed", seed)])
+    safe = "".join(c if c.isalnum() or c in "=,.-_" else "_" for c in text)[:120]
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _run_member(run: Callable[..., float], row: Row, seed: int) -> float:
+    try:
+        loss = float(run(seed=seed, **row.settings))
+    except Diverged:
+        loss = math.nan
+    log.info("%s, seed %d: %s", row.label, seed, f"{loss:.5g}" if math.isfinite(loss) else "diverged")
+    return loss

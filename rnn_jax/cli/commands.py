@@ -27,8 +27,7 @@ def execute(flags: Any) -> None:
     if ":" in (getattr(settings or flags, "cell", None) or ""):
         sys.path.append(os.getcwd())  # as `python -m` would find the user's module
     _reuse_compiled_code()
-    if not jax.config.jax_num_cpu_devices > 0:
-        rnn.use_all_cores(settings.batch if settings else 1)
+    rnn.use_all_cores(settings.batch if settings else 1)
     COMMANDS[type(flags)](flags)
 
 

@@ -1,0 +1,99 @@
+"""Sharded batches, and programs for accelerators."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from helpers import (
+    CELLS,
+    DEEP,
+    assert_close,
+    both_methods,
+    every_cell,
+    random_inputs,
+    random_params,
+    total,
+    values_and_gradients,
+)
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import rnn_jax as rnn
+from rnn_jax.bptt import tuning
+from rnn_jax.diagnostics.timing import saved_bytes
+
+some_layers = pytest.mark.parametrize("layer", [DEEP, CELLS["user"]], ids=["deep", "user"])
+MASK = np.random.default_rng(0).random((5, 8)) < 0.8
+
+
+@both_methods
+@some_layers
+def test_inside_shard_map(x64, layer, gradient):
+    params, xs = random_params(layer), random_inputs(layer, 5, 8)
+
+    @jax.shard_map(
+        mesh=jax.make_mesh((4,), ("rows",), (AxisType.Auto,)),
+        in_specs=(P(), P(None, "rows"), P(None, "rows")),
+        out_specs=P(),
+    )
+    def loss(params, xs, mask):
+        return jax.lax.psum(total(rnn.unroll(layer, params, xs, mask=mask, gradient=gradient)), "rows")
+
+    assert_close(jax.jit(jax.grad(loss))(params, xs, MASK), values_and_gradients(layer, params, xs, mask=MASK)[1][0])
+
+
+@both_methods
+@some_layers
+def test_on_a_mesh_with_explicit_axes(x64, layer, gradient):
+    params, xs = random_params(layer), random_inputs(layer, 5, 8)
+    expected = values_and_gradients(layer, params, xs, {"mask": MASK})
+    mesh = jax.make_mesh((4,), ("rows",))
+    xs, mask = jax.device_put((xs, MASK), NamedSharding(mesh, P(None, "rows")))
+    assert_close(rnn.unroll(layer, params, xs, mask=mask, gradient=gradient), expected[0])
+    with jax.set_mesh(mesh):
+        assert_close(values_and_gradients(layer, params, xs, {"mask": mask}, gradient=gradient), expected)
+
+
+def test_use_all_cores_splits_an_odd_batch_and_changes_no_result():
+    script = """
+import rnn_jax as rnn, sys
+assert "jax" not in sys.modules
+import jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+net, xs = rnn.Stack([rnn.LSTM(128)] * 2), np.random.default_rng(0).normal(size=(60, 9, 3))
+params = jax.jit(net.init, static_argnums=1)(jax.random.key(0), 3)
+gradient = lambda: jax.jit(jax.grad(lambda p: rnn.unroll(net, p, xs)[1].mean()))(params)[0]["w_h"]
+alone = gradient()
+assert rnn.use_all_cores() == 2
+shared = gradient()
+assert len(shared.devices()) == 2
+np.testing.assert_allclose(shared, alone, atol=1e-7)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
+
+
+@every_cell
+def test_a_training_step_lowers_for_accelerators(cell):
+    params, xs = random_params(cell), random_inputs(cell, 40, 1).astype(np.float32)
+    step = rnn.TrainStep(lambda params, batch: total(rnn.unroll(cell, params, batch)), rnn.TrainSettings())
+    text = jax.export.export(step.jitted, platforms=["cuda", "tpu"])(
+        jax.eval_shape(step.init, params), xs
+    ).mlir_module()
+    assert "stablehlo.while" in text and "xla_cpu" not in text and "callback" not in text
+
+
+def test_the_accelerators_strategy_gives_the_same_gradient(x64, monkeypatch):
+    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
+    cell = rnn.LSTM(7)
+    params, xs = random_params(cell), random_inputs(cell, 30, 40)
+    assert_close(*(values_and_gradients(cell, params, xs, gradient=g) for g in ("manual", "autodiff")))
+
+
+@pytest.mark.parametrize("cell", [rnn.RNN(64), rnn.GRU(64), rnn.LSTM(64)], ids=["rnn", "gru", "lstm"])
+def test_memory_saved_for_the_backward_pass(cell):
+    params, xs = random_params(cell, 32), jax.ShapeDtypeStruct((4096, 16, 32), np.float32)
+    autodiff = saved_bytes(cell, params, xs, gradient="autodiff")
+    assert saved_bytes(cell, params, xs) <= 0.55 * autodiff
+    assert 0 < saved_bytes(cell, params, xs, checkpoint=64) <= 0.05 * autodiff

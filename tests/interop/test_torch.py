@@ -1,0 +1,81 @@
+"""PyTorch as the oracle for outputs and gradients."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from helpers import DEEP, assert_close, both_methods, random_params, total, values_and_gradients
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import rnn_jax as rnn
+
+MODULES = {
+    "lstm": lambda: torch.nn.LSTM(3, 4, num_layers=2, bidirectional=True),
+    "gru": lambda: torch.nn.GRU(3, 4, num_layers=2, bidirectional=True),
+    "gru-no-bias": lambda: torch.nn.GRU(3, 4, bias=False),
+    "tanh": lambda: torch.nn.RNN(3, 4, num_layers=2),
+    "relu": lambda: torch.nn.RNN(3, 4, nonlinearity="relu", bidirectional=True),
+}
+every_module = pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+
+
+@both_methods
+@every_module
+def test_packed_sequences(x64, make, gradient):
+    torch.manual_seed(0)
+    module, lengths = make().double(), [3, 6, 1]
+    net, params = rnn.interop.from_torch(module)
+    xs = torch.randn(6, 3, 3, dtype=torch.float64, requires_grad=True)
+    packed, final = module(pack_padded_sequence(xs, lengths, enforce_sorted=False))
+    ys, final = pad_packed_sequence(packed)[0], final if isinstance(final, tuple) else (final,)
+    sum(v.sin().sum() for v in (ys, *final)).backward()
+
+    (state, ours), (d_params, dxs, _) = values_and_gradients(
+        net, params, xs.detach().numpy(), mask=rnn.length_mask(lengths, 6), gradient=gradient
+    )
+    assert_close((ours, dxs), (ys.detach(), xs.grad))
+    fields = jax.tree.leaves(state)
+    assert_close([np.stack(fields[k :: len(final)]) for k in range(len(final))], [v.detach() for v in final])
+    as_module = rnn.interop.to_torch(net, d_params)
+    for name, value in module.named_parameters():
+        exported = getattr(as_module, name).detach()
+        if "bias_hh" not in name:
+            assert_close(exported, value.grad)
+        elif isinstance(
+            module, torch.nn.GRU
+        ):  # of the second bias, only the candidate's part is a parameter of its own
+            assert_close(exported[8:], value.grad[8:])
+
+
+@every_module
+def test_export(x64, make):
+    net, _ = rnn.interop.from_torch(make())
+    params, xs = random_params(net), np.random.default_rng(0).normal(size=(5, 2, 3))
+    assert_close(rnn.interop.to_torch(net, params)(torch.from_numpy(xs))[0].detach(), rnn.unroll(net, params, xs)[1])
+
+
+def test_an_imported_update_gate_keeps_the_old_state():
+    module = torch.nn.GRU(1, 1).requires_grad_(False)
+    for value in module.parameters():
+        value.zero_()
+    module.bias_ih_l0[1] = 2
+    net, params = rnn.interop.from_torch(module)
+    module.bias_ih_l0[1] = 0  # the weights were copied
+    state = jax.tree.map(np.ones_like, net.initial_state(()))
+    assert total(net.step(params, state, np.zeros(1))[1]) == pytest.approx(np.sin(0.88080), abs=1e-5)
+
+
+def test_what_cannot_be_reproduced_is_refused():
+    with pytest.raises(ValueError, match="proj_size"):
+        rnn.interop.from_torch(torch.nn.LSTM(3, 4, proj_size=2))
+    with pytest.raises(TypeError, match="Linear"):
+        rnn.interop.from_torch(torch.nn.Linear(3, 4))
+    with pytest.warns(UserWarning, match="batch_first"):
+        rnn.interop.from_torch(torch.nn.GRU(3, 4, batch_first=True))
+    for layer, reason in (
+        (DEEP, "differ"),
+        (rnn.GRU(2, reset_after=False), "textbook"),
+        (rnn.LayerNormLSTM(2), "LayerNorm"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            rnn.interop.to_torch(layer, random_params(layer))

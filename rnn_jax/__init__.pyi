@@ -1,42 +1,51 @@
-from . import data, initializers, interop, losses, report
-from .bptt.devices import use_all_cores
-from .bptt.hooks import Rescale
-from .bptt.states import broadcast_state, length_mask, random_state, reset_state
-from .bptt.unroll import unroll, unroll_states
-from .cells.base import Dropout
-from .cells.causal_conv import CausalConv
-from .cells.conv_lstm import ConvLSTM
-from .cells.gru import GRU
-from .cells.layer_norm_lstm import LayerNormLSTM
-from .cells.lstm import LSTM
-from .cells.residual_rnn import ResidualRNN
-from .cells.rnn import RNN
-from .diagnostics.diagnose import diagnose
-from .diagnostics.dynamics import gate_values, recurrence, summarise_gate
-from .diagnostics.flow import gradient_flow
-from .diagnostics.gradient_check import check_gradients
-from .diagnostics.lag import decay_rate, gradient_by_lag, memory_horizon
-from .diagnostics.parameters import gradient_statistics
-from .diagnostics.timing import compare_gradients
-from .diagnostics.truncation import truncation_cost
-from .errors import InputError
-from .layers.attention import attend
-from .layers.bidirectional import Bidirectional
-from .layers.pointwise import Embedding, Linear
-from .layers.stack import Stack
-from .layers.stream import Stream
-from .losses.basic import Loss
-from .models.encoder_decoder import EncoderDecoder
-from .models.forecaster import Forecaster
-from .models.labelling import Classifier, Tagger
-from .models.language import LanguageModel
-from .tasks.runs import diagnose_run, load_params, load_run
-from .tasks.series import train_series
-from .tasks.settings import SeriesSettings, TextSettings
-from .tasks.text import train_text
-from .training.loop import Diverged, train
-from .training.optimizers import clip_by_global_norm, make_optimizer
-from .training.settings import TrainSettings
-from .training.step import TrainStep, evaluate
-from .training.sweep import sweep
-from .trees import count_parameters
+from . import data as data, initializers as initializers, interop as interop, losses as losses, report as report
+from .bptt.devices import use_all_cores as use_all_cores
+from .bptt.hooks import Rescale as Rescale
+from .bptt.states import (
+    broadcast_state as broadcast_state,
+    length_mask as length_mask,
+    random_state as random_state,
+    reset_state as reset_state,
+)
+from .bptt.unroll import unroll as unroll, unroll_states as unroll_states
+from .cells.base import Dropout as Dropout
+from .cells.causal_conv import CausalConv as CausalConv
+from .cells.conv_lstm import ConvLSTM as ConvLSTM
+from .cells.gru import GRU as GRU
+from .cells.layer_norm_lstm import LayerNormLSTM as LayerNormLSTM
+from .cells.lstm import LSTM as LSTM
+from .cells.residual_rnn import ResidualRNN as ResidualRNN
+from .cells.rnn import RNN as RNN
+from .diagnostics.diagnose import diagnose as diagnose
+from .diagnostics.dynamics import gate_values as gate_values, recurrence as recurrence, summarise_gate as summarise_gate
+from .diagnostics.flow import gradient_flow as gradient_flow
+from .diagnostics.gradient_check import check_gradients as check_gradients
+from .diagnostics.lag import (
+    decay_rate as decay_rate,
+    gradient_by_lag as gradient_by_lag,
+    memory_horizon as memory_horizon,
+)
+from .diagnostics.parameters import gradient_statistics as gradient_statistics
+from .diagnostics.timing import compare_gradients as compare_gradients
+from .diagnostics.truncation import truncation_cost as truncation_cost
+from .errors import InputError as InputError
+from .layers.attention import attend as attend
+from .layers.bidirectional import Bidirectional as Bidirectional
+from .layers.pointwise import Embedding as Embedding, Linear as Linear
+from .layers.stack import Stack as Stack
+from .layers.stream import Stream as Stream
+from .losses.basic import Loss as Loss
+from .models.encoder_decoder import EncoderDecoder as EncoderDecoder
+from .models.forecaster import Forecaster as Forecaster
+from .models.labelling import Classifier as Classifier, Tagger as Tagger
+from .models.language import LanguageModel as LanguageModel
+from .tasks.runs import diagnose_run as diagnose_run, load_params as load_params, load_run as load_run
+from .tasks.series import train_series as train_series
+from .tasks.settings import SeriesSettings as SeriesSettings, TextSettings as TextSettings
+from .tasks.text import train_text as train_text
+from .training.loop import Diverged as Diverged, train as train
+from .training.optimizers import clip_by_global_norm as clip_by_global_norm, make_optimizer as make_optimizer
+from .training.settings import TrainSettings as TrainSettings
+from .training.step import TrainStep as TrainStep, evaluate as evaluate
+from .training.sweep import sweep as sweep
+from .trees import count_parameters as count_parameters

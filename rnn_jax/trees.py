@@ -1,11 +1,13 @@
 """Small operations on pytrees of arrays."""
 
 import functools
+import hashlib
 import math
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 Tree: TypeAlias = Any
@@ -100,3 +102,13 @@ def varying_alike(tree: Tree) -> Tree:
 
     axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
     return jax.tree.map(lambda v: jax.lax.pcast(v, tuple(axes - varying(v)), to="varying"), tree) if axes else tree
+
+
+def fingerprint(tree: Tree) -> str:
+    """A hash of arrays' values, shapes and types."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        array = np.ascontiguousarray(leaf)
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

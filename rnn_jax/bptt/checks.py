@@ -46,7 +46,7 @@ def leading_shape(layer: Layer, xs: Tree, state: Tree, timeline: Timeline) -> tu
 
 
 def check_state(name: str, state: Tree, expected: Tree, xs: Tree) -> None:
-    if jax.tree.structure(state) != jax.tree.structure(expected) or _shapes(state) != _shapes(expected):
+    if _shapes(state) != _shapes(expected):
         raise ValueError(
             f"{name} has shape {_shapes(state)}, but for xs of shape {_shapes(xs)} this layer needs {_shapes(expected)}"
         )

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
 
 from rnn_jax.bptt import tuning
 from rnn_jax.bptt.protocols import Timeline
@@ -37,7 +36,7 @@ def use_all_cores(batch: int = 32) -> int:
     """
     global _cores
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen:
         try:
             jax.config.update("jax_num_cpu_devices", max(1, min(cores, batch // MIN_ROWS_PER_CORE)))
@@ -47,13 +46,14 @@ def use_all_cores(batch: int = 32) -> int:
                 "is made (in a notebook, restart the kernel)."
             ) from error
     if tuning.on_cpu():
-        _keep_freed_memory()
+        keep_freed_memory()
         _cores = batch_mesh(jax.local_devices()) if jax.local_device_count() > 1 else None
+        jax.clear_caches()  # what was traced before did not split
     return jax.local_device_count()
 
 
-def _keep_freed_memory() -> None:
-    """glibc maps each buffer over 32 MB afresh, and every step then pays for its page faults. Reuse the heap instead."""
+def keep_freed_memory() -> None:
+    """glibc maps each buffer over 32 MB afresh, and every step pays for its page faults. Reuse the heap instead."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

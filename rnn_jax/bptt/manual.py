@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from rnn_jax import trees
@@ -123,7 +124,8 @@ def _scan_saving(plan: Plan, params: Tree, rows: Rows, steps: Steps) -> tuple[Tr
 
 def _scan_backward(plan: Plan, residuals: Tree, cotangents: Tree) -> tuple[Tree, Rows, Steps]:
     params, rows, steps, *_ = residuals
-    d, (dxs, norms) = _planned(_backward, plan)(residuals, *dense(cotangents))
+    dys = jax.tree.map(lambda d: d if trees.is_float(d) else jnp.zeros(d.shape), cotangents[1])
+    d, (dxs, norms) = _planned(_backward, plan)(residuals, dense(cotangents[0], rows.state), dys)
     d_rows = Rows(as_cotangent(d.state, rows.state), as_cotangent(d.restart, rows.restart), None)
     d_steps = Steps(None if dxs is None else as_cotangent(dxs, steps.xs), Timeline(), norms)
     return as_cotangent(d.params, params), d_rows, d_steps

@@ -17,9 +17,9 @@ from rnn_jax.cells.base import SplitCell
 from rnn_jax.trees import Tree
 
 
-def dense(cotangents: Tree) -> Tree:
+def dense(cotangents: Tree, values: Tree) -> Tree:
     """Stand a float zero in for the empty cotangent of each integer leaf, so that arithmetic works on the tree."""
-    return jax.tree.map(lambda d: jnp.zeros(d.shape) if d.dtype == jax.dtypes.float0 else d, cotangents)
+    return jax.tree.map(lambda d, v: d if trees.is_float(v) else jnp.zeros_like(v, float), cotangents, values)
 
 
 def as_cotangent(gradients: Tree, values: Tree) -> Tree:
@@ -85,11 +85,11 @@ class VjpRule:
         return saved, chunk.xs
 
     def zero_gradients(self) -> Tree:
-        return jax.tree.map(lambda v: jnp.zeros_like(v) if trees.is_float(v) else jnp.zeros(v.shape), self.params)
+        return dense(trees.zeros_like(self.params), self.params)
 
     def backward(self, saved: Tree, d_state: Tree, dy: Tree, d_params: Tree) -> tuple[Tree, Tree, Tree]:
         outputs, pull_back = jax.vjp(lambda *args: tuple(self.cell.step(*args)), self.params, *saved)
-        d_step, d_entering, dx = dense(pull_back(as_cotangent((d_state, dy), outputs)))
+        d_step, d_entering, dx = dense(pull_back(as_cotangent((d_state, dy), outputs)), (self.params, *saved))
         return d_entering, dx, trees.add(d_params, d_step)
 
     def gradients(self, xs: Tree, saved: Tree, dxs: Tree, d_params: Tree) -> tuple[Tree, Tree]:

@@ -23,9 +23,12 @@ def random_state(layer: Layer, key: Array, batch_shape: tuple[int, ...] = (), st
     """`initial_state` with Gaussian noise on its floating leaves."""
     leaves, structure = jax.tree.flatten(layer.initial_state(batch_shape))
     keys = jax.random.split(key, len(leaves))
-    return structure.unflatten(
-        v + std * jax.random.normal(k, v.shape, v.dtype) if trees.is_float(v) else v
-        for v, k in zip(leaves, keys, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            v + std * jax.random.normal(k, v.shape, v.dtype) if trees.is_float(v) else v
+            for v, k in zip(leaves, keys, strict=True)
+        ],
     )
 
 

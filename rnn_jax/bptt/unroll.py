@@ -57,7 +57,7 @@ def unroll(
 
 
 def unroll_states(cell: Layer, params: Tree, xs: Tree, state: Tree = None, **options: Any) -> tuple[Tree, Tree]:
-    """Like `unroll`, but returns the state after every step: each leaf is [time, *batch, ...], in forward time order."""
+    """Like `unroll`, but returns the state after every step, each leaf [time, *batch, ...], in forward time order."""
     result = run(cell, params, xs, state=state, record=True, **options)
     return jax.tree.map(lambda r: r.in_forward_order(r.states), result.records, is_leaf=is_record), result.ys
 

@@ -156,7 +156,8 @@ class SplitCell(abc.ABC):
         if x.shape != expected:
             raise ValueError(
                 f"{type(self).__name__} expected {x.dtype} inputs of shape {expected}, got shape {x.shape}: its "
-                f"parameters take {features[-1]} features, and the state, mask or inputs give the leading axes {leading}"
+                f"parameters take {features[-1]} features, and the state, mask or inputs give the "
+                f"leading axes {leading}"
             )
 
     def gate_weights(self, params: Params) -> dict[str, Params]:

@@ -27,7 +27,10 @@ def _normalise_backward(dn: Array, n: Array, s: Array, ops: Ops) -> Array:
 
 @dataclass(frozen=True)
 class LayerNormLSTM(LSTM):
-    """An LSTM with z = gain LN(x W_x + h W_h) + b and h' = o tanh(gain_c LN(c') + b_c). The carried c is not normalised."""
+    """An LSTM with z = gain LN(x W_x + h W_h) + b and h' = o tanh(gain_c LN(c') + b_c).
+
+    The carried c is not normalised.
+    """
 
     def init(self, key: Array, input_size: int) -> Params:
         params = super().init(key, input_size)

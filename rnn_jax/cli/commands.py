@@ -32,7 +32,7 @@ def execute(flags: Any) -> None:
 
 
 def _reuse_compiled_code() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = platformdirs.user_cache_path("rnn-jax")
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -78,7 +78,10 @@ def _suggest(flags: Any, run: Any, command: str) -> None:
 
 def _describe(result: dict[str, Any], part: str) -> str:
     if "perplexity" in result:
-        return f"{part} loss {result['loss']:.4f} nats a token, perplexity {result['perplexity']:.2f}, at step {result['checkpoint']}"
+        return (
+            f"{part} loss {result['loss']:.4f} nats a token, perplexity {result['perplexity']:.2f}, at "
+            f"step {result['checkpoint']}"
+        )
     baselines = [f"  {name.replace('_', ' ')} baseline {loss:.6g}" for name, loss in result["baselines"].items()]
     return "\n".join(
         [f"{part} MSE {result['loss']:.6g}, at step {result['checkpoint']}", *baselines, f"  {result['verdict']}"]
@@ -148,14 +151,14 @@ def sweep(flags: f.SweepText | f.SweepSeries) -> None:
 
 def _grid(flags: f.SweepText | f.SweepSeries) -> dict[str, list[Any]]:
     """Each value is parsed as its own flag's would be."""
-    types = {field.name: field.type for field in dataclasses.fields(flags.settings)}
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(flags.settings)}
     grid = {}
     for entry in (entry for group in flags.grid for entry in group):
         name, _, values = entry.partition("=")
         name = name.replace("-", "_")
         if name not in types or not values:
             raise InputError(f"--grid takes NAME=A,B, got {entry!r}. The names are: {', '.join(types)}")
-        grid[name] = [tyro.cli(types[name], args=[value], prog=f"--grid {name}") for value in values.split(",")]  # type: ignore[call-overload]
+        grid[name] = [tyro.cli(types[name], args=[value], prog=f"--grid {name}") for value in values.split(",")]
     if flags.windows:
         first, last = flags.windows
         require_range("the first of --windows", first, 1, last + 1)

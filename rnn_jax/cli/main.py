@@ -41,11 +41,11 @@ def parse(arguments: list[str]) -> Any:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    flags = parse(sys.argv[1:] if arguments is None else arguments)
     log = logging.getLogger("rnn_jax")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:
+        flags = parse(sys.argv[1:] if arguments is None else arguments)
         from rnn_jax.cli.commands import execute
 
         execute(flags)

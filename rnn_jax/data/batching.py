@@ -24,10 +24,10 @@ class Windows:
     def __init__(self, tokens: np.ndarray, batch: int, window: int) -> None:
         require_range("batch", batch, 1)
         require_range("window", window, 1)
-        if len(tokens) <= batch * window:
+        if len(tokens) <= batch + window:
             raise InputError(
                 f"the training text is too short: it has {len(tokens):,} tokens, and a batch of {batch} windows of "
-                f"{window} needs {batch * window + 1:,}. Use a longer text, or a smaller --batch or --window"
+                f"{window} needs {batch + window + 1:,}. Use a longer text, or a smaller --batch or --window"
             )
         self.tokens, self.window = tokens, window
         self.steps_per_epoch = math.ceil(len(tokens) / (batch * window))
@@ -70,8 +70,9 @@ def pad(sequences: Sequence[Any], length: int | None = None) -> tuple[np.ndarray
 
 
 class Buckets:
-    """Padded batches of examples of similar length. `buckets(step)` shuffles by epoch; iterating gives each example once.
+    """Padded batches of examples of similar length.
 
+    `buckets(step)` shuffles by epoch; iterating gives each example once.
     An example is a dict with the sequence "inputs", and other sequences or single values. A batch also has "mask" for
     the inputs and, if the targets are sequences, "target_mask". Lengths are rounded up to 8, 16, 32, ..., and short
     batches are filled with empty rows, so there is one compilation for each doubling of the length.

@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """The file's text, without a byte-order mark and with "\\n" for line ends. The encoding is detected unless given."""
+    """The file's text, without a byte-order mark and with "\\n" for line ends.
+
+    The encoding is detected unless given.
+    """
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path} does not exist: check the path")

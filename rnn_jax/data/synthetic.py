@@ -7,7 +7,8 @@ from rnn_jax.errors import require_range
 
 
 def adding_task(seed: int | np.random.Generator, length: int, batch: int) -> Batch:
-    """Inputs [length, batch, 2] are a number in [0, 1) and a marker; the target [batch, 1] is the two marked numbers' sum.
+    """Inputs [length, batch, 2] are a number in [0, 1) and a marker; the target [batch, 1] is the two marked numbers'
+    sum.
 
     One marker falls in each half. Always answering 1 has a mean squared error of 1/6.
     """

@@ -37,9 +37,9 @@ class Unrolled:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scored:
-    predictions: Array | None
-    targets: Array
-    mask: Array | None
+    predictions: Any  # None for labels
+    targets: Any
+    mask: Any
     classes: int | None = field(metadata=_STATIC)
 
 

@@ -56,7 +56,7 @@ class Diagnosis:
 
         def describe(cell: CellMeasurements) -> dict[str, Any]:
             names = ("decay_rate", "horizon", "growth_rate", "spectral_radius")
-            gates = cell.gates and {
+            gates: Any = cell.gates and {
                 name: {"mean": g.mean, "saturated": g.low + g.high, "dead": g.dead} for name, g in cell.gates.items()
             }
             return {name: getattr(cell, name) for name in names} | {"gates": gates, "gradient_by_lag": cell.lag}

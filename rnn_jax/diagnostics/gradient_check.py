@@ -87,7 +87,7 @@ def check_gradients(
 
         true = gradients(exact)
         asked = gradients(options) if options.get("truncate") or options.get("rescale") else true
-        value = jax.jit(lambda leaves: objective(jax.tree.structure(point).unflatten(leaves), exact))
+        value = jax.jit(lambda leaves: objective(jax.tree.unflatten(jax.tree.structure(point), leaves), exact))
         named = trees.named_leaves(jax.device_get(point))
         floor = 1e-4 * max(np.abs(g).max(initial=0) for g in trees.float_leaves(true[1])) + 1e-300
         rows = []

@@ -64,13 +64,16 @@ def _measure(call: Unrolled, window: int | None) -> tuple[dict[str, CellMeasurem
     lag = gradient_by_lag(*arguments, call.linear_loss, passes=1, **call.arrays)
     ys, flow_of = probed(*arguments, **call.arrays)
     flow = flow_of(jax.grad(call.linear_loss, allow_int=True)(ys))
-    by_cell = jax.tree.structure(records, is_leaf=is_record).flatten_up_to
+    structure: Any = jax.tree.structure(records, is_leaf=is_record)
+    by_cell = structure.flatten_up_to
     parts = zip(records_by_name(records).items(), by_cell(lag.state), by_cell(flow.state), strict=True)
     cells = {
         name: _measure_cell(order, record, curves, norms, call.arrays["mask"])
         for order, ((name, record), curves, norms) in enumerate(parts)
     }
-    return cells, truncation_cost(*arguments, call.linear_loss, [window] if window else [], **call.arrays)
+    return cells, truncation_cost(
+        *arguments, call.linear_loss, [window] if window else [], recurrent_only=True, **call.arrays
+    )
 
 
 def _measure_cell(order: int, record: Record, curves: Tree, norms: Tree, mask: Array | None) -> CellMeasurements:
@@ -99,7 +102,7 @@ def _measure_cell(order: int, record: Record, curves: Tree, norms: Tree, mask: A
         typical_gradient_by_step=gradient.mean(rows, where=mask),
         input_by_step=largest(record.xs),
         state_by_step=largest(record.states),
-        gates=gates and {name: summarise_gate(name, values, mask) for name, values in gates.items()},
+        gates={name: summarise_gate(name, values, mask) for name, values in gates.items()} if gates else None,
         gate_sample=gates and {name: sample(values) for name, values in gates.items()},
         **recurrence_of(record)._asdict(),
     )

@@ -47,7 +47,10 @@ class Comparison:
 def compare_gradients(
     cell: Layer, time_steps: int, batch: int, input_size: int, *, seconds: float = 1.0, **options: Any
 ) -> Comparison:
-    """Time the gradient of parameters and inputs by both methods, in turn, for about `seconds`. `options` go to `unroll`."""
+    """Time the gradient of parameters and inputs by both methods, in turn, for about `seconds`.
+
+    `options` go to `unroll`.
+    """
     init_key, input_key = jax.random.split(jax.random.key(0))
     params = cell.init(init_key, input_size)
     xs = jax.random.normal(input_key, (time_steps, batch, *input_shape(cell, input_size)))

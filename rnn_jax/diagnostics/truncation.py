@@ -35,27 +35,39 @@ class TruncationCost(NamedTuple):
 
 
 def truncation_cost(
-    cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], windows: Sequence[int] = (), **options: Any
+    cell: Layer,
+    params: Tree,
+    xs: Tree,
+    loss: Callable[[Tree], Array],
+    windows: Sequence[int] = (),
+    *,
+    recurrent_only: bool = False,
+    **options: Any,
 ) -> TruncationCost:
-    """Compare truncated gradients of `loss(ys)` with the full one, for 1, 2, 4, ... steps and for `windows`."""
+    """Compare truncated gradients of `loss(ys)` with the full one, for 1, 2, 4, ... steps and for `windows`.
+
+    `recurrent_only` leaves out the parameters that truncation does not touch, such as a readout's, which can hide it.
+    """
     length = len(jax.tree.leaves(xs)[0])
     sizes = np.array(
         sorted({1 << k for k in range(length.bit_length())} | {*(min(w, length) for w in windows), length})
     )
     options = options | {"truncate": None}
 
-    def gradient(window: Any) -> Array:
+    def gradient(window: Any) -> list[Array]:
         cut = (jnp.arange(length) % window == 0).at[0].set(False)
         gradients = jax.grad(lambda p: loss(run(cell, p, xs, cut=cut, **options).ys), allow_int=True)(params)
-        return jnp.concatenate([g.reshape(-1) for g in trees.float_leaves(gradients)])
+        return trees.float_leaves(gradients)
 
-    def compare(full: Array, window: Array) -> tuple[Array, tuple[Array, Array]]:
+    def compare(full: list[Array], window: Any) -> tuple[list[Array], Array]:
         part = gradient(window)
-        full = jnp.where(window == length, part, full)
-        full_norm, part_norm = trees.norm(full), trees.norm(part)
-        return full, (jnp.vdot(full / full_norm, part / part_norm), part_norm / full_norm)
+        full = trees.select(window == length, part, full)
+        touched = jnp.array([(a != b).any() | (not recurrent_only) for a, b in zip(part, full, strict=True)])
+        a, b = ([jnp.where(t | ~touched.any(), g, 0) for t, g in zip(touched, gs, strict=True)] for gs in (part, full))
+        a_norm, b_norm = trees.norm(a), trees.norm(b)
+        cosine = sum(jnp.vdot(u / a_norm, v / b_norm) for u, v in zip(a, b, strict=True))
+        return full, jnp.stack([cosine, a_norm / b_norm])
 
     # In reverse the full gradient comes first, so one compiled gradient serves all the windows.
-    blank = jnp.zeros_like(jax.eval_shape(gradient, length))
-    _, (cosine, ratio) = lax.scan(compare, blank, sizes, reverse=True)
-    return TruncationCost(jnp.asarray(sizes), cosine, ratio)
+    _, results = lax.scan(compare, trees.zeros_like(jax.eval_shape(gradient, length)), sizes, reverse=True)
+    return TruncationCost(jnp.asarray(sizes), results[:, 0], results[:, 1])

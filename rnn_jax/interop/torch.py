@@ -73,7 +73,7 @@ def to_torch(layer: Layer, params: Tree) -> Any:
     refuse("rnn_jax", reasons)
     if any(c.dropout != Dropout() for c in cells):
         warnings.warn("PyTorch has no dropout inside a cell: the module equals the layer without a key", stacklevel=2)
-    weights = {}
+    weights: dict[str, Any] = {}
     for index, layer_params in enumerate(params):
         for direction, p in zip(DIRECTIONS, layer_params if both_ways[0] else [layer_params], strict=False):
             arrays = {"weight_ih": p["w_x"].T, "weight_hh": p["w_h"].T}

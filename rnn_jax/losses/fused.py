@@ -48,13 +48,13 @@ class _Blocks(NamedTuple):
     labels: Array
 
     @property
-    def count(self) -> int:
+    def block_count(self) -> int:
         logits = CPU_BLOCK_LOGITS if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK_LOGITS
         return math.ceil(len(self.w) / max(MIN_BLOCK_CLASSES, logits // max(1, len(self.labels))))
 
     def logits(self, index: Array) -> tuple[Array, Array, Array, Array]:
         """The block's first class, its weights, its logits [classes, rows], and where the labels are among them."""
-        size = math.ceil(len(self.w) / self.count)
+        size = math.ceil(len(self.w) / self.block_count)
         start = jnp.minimum(index * size, len(self.w) - size)
         classes = start + jnp.arange(size)
         own = classes >= index * size
@@ -77,7 +77,7 @@ def _forward(
         return (new_top, total * jnp.exp(top - new_top) + jnp.exp(z - new_top[None]).sum(0)), None
 
     z_label = jnp.sum(h * w.at[labels].get(mode="clip"), -1) + b.at[labels].get(mode="clip")
-    (top, total), _ = lax.scan(add_block, (z_label, jnp.zeros_like(z_label)), jnp.arange(blocks.count))
+    (top, total), _ = lax.scan(add_block, (z_label, jnp.zeros_like(z_label)), jnp.arange(blocks.block_count))
     return (top - z_label) + jnp.log(total), (h, blocks, top + jnp.log(total))
 
 
@@ -97,7 +97,7 @@ def _backward(residuals: Any, d_losses: Array) -> tuple[Array, Array, Array, Non
 
     # In reverse, so that the classes which the last block repeats are then written by their own block.
     zeros = trees.zeros_like((blocks.h_t, blocks.w, blocks.b))
-    (dh_t, dw, db), _ = lax.scan(add_block, zeros, jnp.arange(blocks.count), reverse=True)
+    (dh_t, dw, db), _ = lax.scan(add_block, zeros, jnp.arange(blocks.block_count), reverse=True)
     return dh_t.T, dw, db, None
 
 

@@ -90,7 +90,7 @@ class EncoderDecoder:
         keys = Linear(params["keys"]["b"].size)(params["keys"], memory)
         # The memory goes in beside the parameters, which is how it gets its gradient.
         weights = {name: params[name] for name in ("decoder", "target", "readout")} | {"memory": (keys, memory, mask)}
-        cell = _DecoderStep(self, memory.shape[-1])
+        cell: Any = _DecoderStep(self, memory.shape[-1])
         state = cell.initial_state(inputs.shape[1:]) | {"context": summary(self.encoder, memory, mask)}
         return unroll(cell, weights, steps, state, **options)[1]
 

@@ -58,7 +58,7 @@ class Forecaster:
         return {"layer": layer, "head": self._head.init(key, output_size(self.layer, layer, width)), "linear": linear}
 
     def fit_linear(self, params: Tree, batch: Tree) -> Tree:
-        """Start the linear map at its least-squares solution on a large batch, so that the layer learns what is left."""
+        """Start the linear map at its least-squares solution on a large batch. The layer learns what is left."""
         past = np.asarray(batch["inputs"][..., : self.targets], np.float64)
         level = past.mean(0)
         # Fitted as a change to repeating the last value, which is what the ridge then pulls towards.

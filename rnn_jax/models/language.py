@@ -27,8 +27,9 @@ MAX_SAMPLE_LENGTH = 10_000_000
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """An embedding, a recurrent layer and a readout. A batch has "inputs" and "targets" [time, batch], and maybe "mask".
+    """An embedding, a recurrent layer and a readout.
 
+    A batch has "inputs" and "targets" [time, batch], and maybe "mask".
     `dropout` acts on the embeddings and before the readout. `tied` shares the embedding with the readout.
     """
 
@@ -116,7 +117,8 @@ class LanguageModel:
             logits = h @ readout_t + along_rows(bias, h @ readout_t)
             if top_k is not None and top_k < self.vocabulary_size:
                 logits = jnp.where(logits >= lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
-            # Inverting the cumulative distribution takes one random number a token, where Gumbel noise takes one a class.
+            # Inverting the cumulative distribution takes one random number a token, where Gumbel noise takes one a
+            # class.
             odds = jnp.exp((logits - logits.max(-1, keepdims=True)) / jnp.maximum(heat, 1e-30))
             token = _draw(odds, uniform)
             return self.layer.step(layer, state, embed(token)), token  # type: ignore[union-attr]

@@ -25,7 +25,7 @@ def plot_sweep(sweep: Sweep) -> Plot:
 
 
 def plot_forecast(forecast: Forecast, names: Sequence[str]) -> Plot:
-    """Of arrays [horizon, consecutive starts, targets]: the nearest and the furthest forecast of each of the last rows."""
+    """Of arrays [horizon, consecutive starts, targets]: the last rows' nearest and furthest forecasts."""
     horizon, starts, _ = forecast.truth.shape
     figure = Plot((10, 0.6 + 2.2 * len(names[:SHOWN_TARGETS])), layout="constrained")
     panels = figure.subplots(len(names[:SHOWN_TARGETS]), sharex=True, squeeze=False)[:, 0]

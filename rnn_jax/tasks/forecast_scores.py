@@ -30,7 +30,8 @@ def score_forecasts(
     """Score a forecast from every row, from `first` on, that has a whole horizon after it."""
     count, ahead = series.targets.shape[1], np.arange(horizon)[:, None]
     starts, past = np.arange(first, len(series.targets) - horizon + 1), series.inputs[:, :count]
-    errors, known, kept = np.zeros((3, count)), np.zeros(count), []
+    errors, known = np.zeros((3, count)), np.zeros(count)
+    kept: list[tuple[np.ndarray, ...]] = []
     for part in np.split(starts, range(BATCH, len(starts), BATCH)):
         batch = series.windows(
             np.resize(part, min(BATCH, len(starts))), window, horizon

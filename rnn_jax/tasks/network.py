@@ -20,7 +20,7 @@ CELLS: dict[str, Any] = {"lstm": LSTM, "gru": GRU, "rnn": RNN, "ln-lstm": LayerN
 
 
 def build_layer(settings: NetworkSettings) -> Stack:
-    make = import_cell(settings.cell) if ":" in settings.cell else CELLS[settings.cell]
+    make: Any = import_cell(settings.cell) if ":" in settings.cell else CELLS[settings.cell]
     asked = {
         "activation": settings.activation,
         "chrono": settings.chrono,

@@ -14,11 +14,10 @@ from rnn_jax.tasks.series import SeriesRun
 from rnn_jax.tasks.settings import NetworkSettings
 from rnn_jax.tasks.text import TextRun
 from rnn_jax.training.checkpoints import stored_checkpoint
-from rnn_jax.training.loop import fingerprint
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.settings import FREE_SETTINGS
 from rnn_jax.training.sweep import Sweep, member_name, sweep
-from rnn_jax.trees import Tree
+from rnn_jax.trees import Tree, fingerprint
 
 RUNS: dict[str, Any] = {"text": TextRun, "series": SeriesRun}
 

@@ -26,9 +26,10 @@ from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import SeriesSettings
 from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
 from rnn_jax.training.journal import Contents
-from rnn_jax.training.loop import fingerprint, train
+from rnn_jax.training.loop import train
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.step import evaluate
+from rnn_jax.trees import fingerprint
 
 LAYOUT = "series.json"
 MONITORED_WINDOWS = 1024  # of the validation part, scored during training
@@ -144,7 +145,7 @@ def train_series(
     `init_from` names a run whose parameters and scaling to start from; the settings must describe the same model.
     """
     parent = None if init_from is None else SeriesRun.load(RunFolder(init_from), settings.cell)
-    table = _read(file, settings, parent and parent.layout.scaling, encoding)
+    table = _read(file, settings, parent.layout.scaling if parent else None, encoding)
     ends = split_rows(len(table), settings.split, settings.horizon, parent.layout.window if parent else settings.window)
     layout = parent.layout if parent else _fit_layout(table, settings, ends[0])
     series, model = layout.scaling.apply(table), layout.build_model(settings)

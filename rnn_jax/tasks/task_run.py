@@ -14,9 +14,8 @@ from rnn_jax.errors import InputError
 from rnn_jax.tasks.settings import NetworkSettings
 from rnn_jax.training.checkpoints import Checkpoint, stored_checkpoint
 from rnn_jax.training.journal import BAD_BATCH
-from rnn_jax.training.loop import fingerprint
 from rnn_jax.training.run_folder import RunFolder
-from rnn_jax.trees import Tree, all_finite, named_leaves
+from rnn_jax.trees import Tree, all_finite, fingerprint, named_leaves
 
 HELD_OUT = "held_out.npz"
 

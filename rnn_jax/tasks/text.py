@@ -20,10 +20,10 @@ from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import TextSettings
 from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
 from rnn_jax.training.journal import Contents
-from rnn_jax.training.loop import fingerprint, train
+from rnn_jax.training.loop import train
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.step import evaluate
-from rnn_jax.trees import Tree
+from rnn_jax.trees import Tree, fingerprint
 
 VOCABULARY = "vocabulary.json"
 DIAGNOSED_TOKENS, MIN_DIAGNOSED_STEPS = 4096, 128
@@ -61,8 +61,8 @@ class TextRun(TaskRun):
     def diagnose(self) -> Diagnosis:
         """On validation sequences that are longer than the window, so that what the window cuts off shows."""
         ids, window = self.held_out["validation"], self.settings.window
-        length = min(max(2 * window, MIN_DIAGNOSED_STEPS), len(ids) - 1)
-        batch = Windows(ids, max(1, min(DIAGNOSED_TOKENS, len(ids) - 1) // length), length)(0)
+        length = max(1, min(max(2 * window, MIN_DIAGNOSED_STEPS), len(ids) - 2))
+        batch = Windows(ids, max(1, min(DIAGNOSED_TOKENS, len(ids) // 2) // length), length)(0)
         diagnosis = self.diagnose_on(self.model.loss, batch, window=window)
         return dataclasses.replace(diagnosis, labels=tuple(self.vocabulary.tokens[k] for k in ids[:length]))
 
@@ -150,7 +150,7 @@ def _read_parts(
     )
     parts = {name: vocabulary.encode(text) for name, text in texts.items()}
     for name, ids in parts.items():
-        if len(ids) < 2:
+        if len(ids) < 3:
             raise InputError(f"the {name} text is too short: it has {len(ids)} tokens. Use a longer file")
     return vocabulary, parts
 

@@ -1,6 +1,5 @@
 """Checkpoints, written by orbax into one folder for each step."""
 
-import hashlib
 import logging
 import shutil
 from pathlib import Path
@@ -36,18 +35,10 @@ class Checkpoint(NamedTuple):
                     f"the checkpoint does not fit the model: for {name} it has {has}, and the model {needs}"
                 )
         leaves = trees.named_leaves(template).items()
-        return jax.tree.structure(template).unflatten(
-            stored.get(prefix + name, np.zeros(leaf.shape)).astype(leaf.dtype) for name, leaf in leaves
+        return jax.tree.unflatten(
+            jax.tree.structure(template),
+            [stored.get(prefix + name, np.zeros(leaf.shape)).astype(leaf.dtype) for name, leaf in leaves],
         )
-
-
-def _digest(arrays: dict[str, np.ndarray]) -> str:
-    """Orbax checks its own index but not the arrays' bytes."""
-    digest = hashlib.sha256()
-    for name in sorted(arrays):
-        digest.update(name.encode())
-        digest.update(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8))
-    return digest.hexdigest()
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -60,7 +51,8 @@ def save_checkpoint(folder: Path, step: int, state: Tree, best_step: int | None)
     from orbax.checkpoint import v1 as orbax
 
     arrays = {name: np.asarray(leaf) for name, leaf in trees.named_leaves(state).items() if leaf.size}
-    metadata: dict[str, Any] = {"sha256": _digest(arrays), "best_step": best_step}
+    # Orbax checks its own index, but not the arrays' bytes.
+    metadata: dict[str, Any] = {"sha256": trees.fingerprint(arrays), "best_step": best_step}
     try:
         orbax.save(folder.absolute() / str(step), arrays, custom_metadata=metadata)
     except (OSError, ValueError) as error:  # tensorstore reports the system's errors as ValueError
@@ -113,7 +105,7 @@ def _read(folder: Path, step: Any) -> Checkpoint | None:
     try:
         arrays = orbax.load(path)
         metadata = orbax.checkpointables_metadata(path).custom_metadata
-        if metadata["sha256"] == _digest(arrays):
+        if metadata["sha256"] == trees.fingerprint(arrays):
             return Checkpoint(step, arrays, metadata["best_step"], step)
     except Exception:  # damage surfaces as many types
         log.debug("cannot read %s", path, exc_info=True)

@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import hashlib
 import itertools
 import logging
 import math
@@ -80,7 +79,7 @@ def train(
     if validate is None and (settings.patience or settings.schedule == "plateau"):
         raise InputError("early stopping and the plateau schedule follow the validation loss: pass validate=")
     first, batches_from = _rewindable(batches)
-    contents = contents or Contents(data={"first batch": fingerprint(first)})
+    contents = contents or Contents(data={"first batch": trees.fingerprint(first)})
     mesh = parallel.choose_mesh(settings.devices, params, first)
     sharding = parallel.replicated(mesh)
     params = jax.device_get(params)
@@ -101,10 +100,11 @@ def train(
                 step, jax.device_put(start, sharding), journal, display, validate, callback, epoch, mesh, signals
             )
             loop.run(batches_from(len(journal.history)))
-        last, best = jax.device_get(loop.state.params), loop.best_params or journal.best_params(params)
+        last, best = jax.device_get(loop.state.params), loop.best_params
+        best = journal.best_params(params) if best is None else best
     if loop.halted:
         raise Diverged(_explain_divergence(loop, last))
-    return Trained(*jax.device_put([last]), journal.history, jax.device_put(best or last))
+    return Trained(jax.device_put(last), journal.history, jax.device_put(last if best is None else best))
 
 
 @dataclass
@@ -194,16 +194,6 @@ class _Loop:
                 self.callback(record)
 
 
-def fingerprint(tree: Tree) -> str:
-    """A hash of arrays' values, shapes and types."""
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = np.ascontiguousarray(leaf)
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8))
-    return digest.hexdigest()
-
-
 def _rewindable(batches: Callable[[int], Tree] | Iterable[Tree]) -> tuple[Tree, Callable[[int], Iterator[Tree]]]:
     """The first batch, and a function that gives the batches from a step on."""
     stream = map(batches, itertools.count()) if callable(batches) else iter(batches)
@@ -225,4 +215,7 @@ def _explain_divergence(loop: _Loop, params: Tree) -> str:
     history, folder, settings = loop.journal.history, loop.journal.folder, loop.step.settings
     diagnosis = diagnose(loop.step.loss, params, loop.bad_batch, loop.step.fresh, history=history, clip=settings.clip)
     kept = f" The last finite parameters are saved in {folder.path}." if folder else ""
-    return f"training stopped at step {len(history)}, after {loop.bad_streak} non-finite steps in a row.{kept}\n{diagnosis}"
+    return (
+        f"training stopped at step {len(history)}, after {loop.bad_streak} non-finite steps in a "
+        f"row.{kept}\n{diagnosis}"
+    )

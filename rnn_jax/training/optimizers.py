@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from rnn_jax import trees
 from rnn_jax.training.settings import TrainSettings
-from rnn_jax.training.soap import scale_by_soap
 from rnn_jax.trees import Tree
 
 FINAL_LR_SHARE = 0.01  # where the cosine ends
@@ -22,7 +21,10 @@ def global_norm(gradients: Tree) -> Array:
 
 
 def clip_by_global_norm(max_norm: float) -> optax.GradientTransformationExtraArgs:
-    """Like optax's, which turns [3e20, 4e20] into zeros, but without the overflow. `grad_norm=` saves recomputing it."""
+    """Like optax's, which turns [3e20, 4e20] into zeros, but without the overflow.
+
+    `grad_norm=` saves recomputing it.
+    """
 
     def update(updates: Tree, state: Any, params: Tree = None, *, grad_norm: Any = None, **_: Any) -> tuple[Tree, Any]:
         norm = global_norm(updates) if grad_norm is None else grad_norm
@@ -60,8 +62,6 @@ def make_optimizer(
         return optax.chain(*parts, optimizer)
     if settings.optimizer in ("adam", "adamw"):
         parts.append(optax.scale_by_adam(settings.beta1, settings.beta2))
-    elif settings.optimizer == "soap":
-        parts.append(scale_by_soap(settings.beta1, settings.beta2))
     elif settings.optimizer != "sgd":
         parts.append(optax.trace(settings.beta1, nesterov=settings.optimizer == "nesterov"))
     decay = 0.1 * (settings.optimizer == "adamw") if settings.weight_decay is None else settings.weight_decay

@@ -7,8 +7,7 @@ import math
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 from rnn_jax import trees
 from rnn_jax.bptt import tuning
@@ -47,5 +46,7 @@ def on_any_process(mesh: Mesh, *flags: bool) -> list[bool]:
 
 
 def describe_devices(mesh: Mesh) -> str:
-    precision = jax.config.jax_default_matmul_precision or ("float32" if tuning.on_cpu() else "the device's default")
+    precision = jax.config.values["jax_default_matmul_precision"] or (
+        "float32" if tuning.on_cpu() else "the device's default"
+    )
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}, matmul precision {precision}"

@@ -41,7 +41,10 @@ class RunFolder:
         return description
 
     def check(self, task: str, settings: dict[str, Any], data: dict[str, Any]) -> dict[str, Any] | None:
-        """Refuse a folder that holds anything but this same run. Returns its description, if it has one. Writes nothing."""
+        """Refuse a folder that holds anything but this same run.
+
+        Returns its description, if it has one. Writes nothing.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder: choose another --out")
         if not (self.path / _DESCRIPTION).exists():

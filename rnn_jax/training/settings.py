@@ -19,7 +19,7 @@ class TrainSettings:
     """Updates to make. A higher number extends a finished run."""
     seed: int = 0
     """Decides the initial parameters, the dropout and any shuffling."""
-    optimizer: Literal["adam", "adamw", "soap", "sgd", "momentum", "nesterov"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd", "momentum", "nesterov"] = "adam"
     lr: float | None = None
     """The peak learning rate. By default it suits the optimiser and the model."""
     beta1: float = 0.9

@@ -102,7 +102,7 @@ class TrainStep:
             if self.schedule is not None and settings.clip:  # a finite gradient then gives a bounded update
                 return new, new_optimizer, jnp.array(True)
             finite = trees.all_finite((new, new_optimizer))
-            return *trees.select(finite, (new, new_optimizer), (params, optimizer)), finite
+            return trees.select(finite, new, params), trees.select(finite, new_optimizer, optimizer), finite
 
         halted = old.bad_streak >= settings.max_bad_steps
         sound = ~halted & trees.all_finite((result.value, norm, result.state))

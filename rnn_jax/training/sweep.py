@@ -74,7 +74,10 @@ class Sweep:
             return f"The lowest loss is at {best.label}. With one seed the noise is unknown."
         close = [row.label for row in self.rows if row is not best and self.within_noise(row)]
         if close:
-            return f"The lowest median is at {best.label}, but its lead over {'; '.join(close)} is within the seeds' noise."
+            return (
+                f"The lowest median is at {best.label}, but its lead over {'; '.join(close)} is within "
+                "the seeds' noise."
+            )
         return f"The lowest median is at {best.label}" + ", by more than the seeds' noise" * (len(self.rows) > 1) + "."
 
     def as_dict(self) -> dict[str, Any]:
@@ -111,7 +114,7 @@ def sweep(
         raise InputError(f"the grid maps each setting but the seed to a list of values, got {dict(grid)}")
     require_range("the number of runs", math.prod(map(len, grid.values())) * len(seeds), 1, MAX_MEMBERS)
     folder = None if out is None else RunFolder(out)
-    identity = ("sweep", {}, json.loads(json.dumps(dict(shared or {}))))
+    identity: tuple[str, dict, dict] = ("sweep", {}, json.loads(json.dumps(dict(shared or {}))))
     if folder:
         folder.check(*identity)
     with folder.locked() if folder else nullcontext():

@@ -17,8 +17,7 @@ from helpers import (
     total,
     values_and_gradients,
 )
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import rnn_jax as rnn
 from rnn_jax.bptt import tuning

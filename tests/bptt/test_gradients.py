@@ -20,8 +20,7 @@ from helpers import (
     total,
     values_and_gradients,
 )
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import rnn_jax as rnn
 

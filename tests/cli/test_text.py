@@ -64,7 +64,7 @@ def test_a_run_folder_never_chooses_code_to_import(cli):
     ("command", "message"),
     [
         ("train text missing.txt", "does not exist"),
-        ("train text a.txt --batch 64 --window 64", "too short"),
+        ("train text a.txt --window 4000", "too short"),
         (f"{TRAIN} --out .", "not a training run"),
         (f"{TRAIN} --cell transformer", "lstm, gru"),
         (f"{TRAIN} --cell nowhere:Cell", "cannot load"),
@@ -82,7 +82,10 @@ def test_a_mistake_gets_one_message_and_writes_nothing(cli, tmp_path, capsys, co
 
 
 def test_a_sweep_with_a_diverging_member(cli, tmp_path):
-    flags = "--steps 12 --hidden 8 --batch 4 --seeds 1 --cell rnn --activation relu --optimizer sgd --clip 0 --max-bad-steps 2"
+    flags = (
+        "--steps 12 --hidden 8 --batch 4 --seeds 1 --cell rnn --activation relu --optimizer sgd --clip 0 "
+        "--max-bad-steps 2"
+    )
     command = f"sweep text a.txt {flags} --grid lr=0.1,1e30 --windows 4 7 --json"
     result = json.loads(cli(command).out)
     assert [(row["settings"], row["median"] is None) for row in result["rows"]] == [
@@ -93,7 +96,10 @@ def test_a_sweep_with_a_diverging_member(cli, tmp_path):
 
 
 def test_help_does_not_import_jax():
-    script = "import sys, atexit; atexit.register(lambda: print('jax' in sys.modules)); from rnn_jax.cli.main import main; main()"
+    script = (
+        "import sys, atexit; atexit.register(lambda: print('jax' in sys.modules)); from rnn_jax.cli.main "
+        "import main; main()"
+    )
     out = subprocess.run(
         [sys.executable, "-c", script, "train", "text", "--help"], capture_output=True, text=True, check=True
     ).stdout

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import rnn_jax as rnn
 from rnn_jax.data import Buckets, Vocabulary, Windows, adding_task, copy_task, evaluation_windows, read_text, vocabulary

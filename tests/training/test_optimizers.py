@@ -42,21 +42,6 @@ def test_optimisers_match_pytorch(x64, options, make):
     assert_close(params, theirs.detach(), 1e-5)
 
 
-def test_soap_undoes_correlations_that_slow_adam():
-    rng = np.random.default_rng(0)
-    mixing = np.linalg.qr(rng.normal(size=(8, 8)))[0] * np.logspace(0, -2, 8)
-    xs, truth = rng.normal(size=(256, 8)) @ mixing.T, rng.normal(size=(8, 16))
-
-    def final_loss(optimizer):
-        settings = rnn.TrainSettings(optimizer=optimizer, lr=0.1, steps=150, devices=1)
-        trained = rnn.train(
-            lambda w, xs: jnp.mean((xs @ (w - truth)) ** 2), np.zeros((8, 16)), lambda _: xs, settings, progress=False
-        )
-        return trained.history["loss"][-1]
-
-    assert final_loss("soap") < 0.1 * final_loss("adam")
-
-
 def test_schedules():
     def rates(steps, **options):
         return [float(make_schedule(rnn.TrainSettings(lr=1.0, steps=110, **options))(step)) for step in steps]

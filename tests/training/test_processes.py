@@ -54,7 +54,8 @@ if count > 1:
     from jax._src.lib import _jax
     gloo = _jax.make_gloo_tcp_collectives  # JAX has no setting for the address that the collectives bind to
     _jax.make_gloo_tcp_collectives = lambda distributed_client: gloo(distributed_client, hostname="127.0.0.1")
-    jax.distributed.initialize(address, count, index, cluster_detection_method="deactivate", coordinator_bind_address=address)
+    local = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, count, index, **local)
 for steps in (10, 20):
     settings = rnn.TextSettings(steps=steps, hidden=8, window=8, batch=5, dropout=0.1, optimizer="adam", eval_every=10)
     rnn.train_text("text.txt", settings, out=out, progress=False)

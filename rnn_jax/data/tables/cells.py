@@ -67,12 +67,15 @@ class Cells:
         query = f"SELECT c{self._places[key]} FROM cells WHERE n = ?"
         return self._db.execute(query, [int(self.rows[row])]).fetchall()[0][0] or ""
 
-    def error(self, key: str, row: int, problem: str) -> InputError:
+    def error(self, key: str, row: Any, problem: str) -> InputError:
         place = f"row {self.rows[row]} of {self.path}"
         return InputError(f"{self.text(key, row)[:60]!r} in the column {self.names[key]!r}, {place}, {problem}")
 
     def _find_header(self, wanted: Sequence[str], width: int) -> None:
-        """The header is the first row that has the wanted names. Captions, units, totals and empty rows are left out."""
+        """The header is the first row that has the wanted names.
+
+        Captions, units, totals and empty rows are left out.
+        """
         top = [
             [v or "" for v in row[1:]] for row in self._db.execute("FROM cells WHERE n <= 100 ORDER BY n").fetchall()
         ]
@@ -101,10 +104,10 @@ class Cells:
             [header],
         )
         is_value = r"(^|\t)([-+−$€£(]*[.,]?\pN|\pL{3,9}[-. ]+\pN[\pN:,./ -]*($|\t))"
-        is_total = r"(?i)(^|\t)(grand )?(totals?|sum|average|mean):?($|\t)"
+        is_remark = r"(?i)(^|\t)(grand )?(totals?|sum|average|mean):?($|\t)|^(sources?|notes?|copyright|©)[: ]"
         data = f"regexp_matches({whole}, ?) AND NOT regexp_matches({whole}, ?)"
         ((first, last),) = self._db.execute(
-            f"SELECT min(n), max(n) FROM cells WHERE {data}", [is_value, is_total]
+            f"SELECT min(n), max(n) FROM cells WHERE {data}", [is_value, is_remark]
         ).fetchall()
         if first is None:
             raise InputError(f"{self.path} has no rows of data under its header")
@@ -123,7 +126,10 @@ class Cells:
 
 
 def _split_head(lines: list[str]) -> tuple[str, list[list[str]]]:
-    """The separator that most lines have, and the lines split by it. A comma comes last, since numbers hold them too."""
+    """The separator that most lines have, and the lines split by it.
+
+    A comma comes last, since numbers hold them too.
+    """
     lines = [line[:100_000] for line in lines if line.strip()] or [""]
     for separator in "\t;|,":
         rows = [next(csv.reader([line], delimiter=separator)) for line in lines]

@@ -50,7 +50,8 @@ def read_both_ways(cells: Cells, key: str, missing: Sequence[str]) -> Readings:
         ],
     )
     blank = blank.filled(True)
-    return Readings(*(np.where(blank, np.nan, v.filled(np.nan)) for v in (point, comma)), blank)
+    point, comma = (np.where(blank, np.nan, v.filled(np.nan)) for v in (point, comma))
+    return Readings(point, comma, blank)
 
 
 def as_numbers(cells: Cells, key: str, readings: Readings, in_file: set[str], missing: Sequence[str]) -> np.ndarray:
@@ -88,6 +89,7 @@ def refuse_sentinel(name: str, values: np.ndarray) -> None:
         if gap > np.ptp(others) or (repeated and extreme < 0 <= others.min()):
             raise InputError(
                 f"the column {name!r} holds {extreme:.10g} in {values.size - others.size:,} rows, and otherwise "
-                f"{others.min():.6g} to {others.max():.6g}. If that marks a missing value, add --missing {extreme:.10g}; "
+                f"{others.min():.6g} to {others.max():.6g}. If that marks a missing value, add "
+                f"--missing {extreme:.10g}; "
                 "if it is real, add --keep-extremes"
             )

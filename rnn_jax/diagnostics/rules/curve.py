@@ -22,8 +22,11 @@ class Course(NamedTuple):
 
     @property
     def fell(self) -> bool:
-        """Whether some block lay clearly below the start."""
-        return bool(self.blocks.min() < self.start - max(0.05 * abs(self.start), 3 * self.noise / np.sqrt(self.width)))
+        """Whether some block lay clearly below the first loss, or below the first block, which is less noisy."""
+        lowest, least = self.blocks.min(), 0.05 * abs(self.start)
+        opening = min(self.blocks[0], self.start + 3 * self.noise)
+        from_block = opening - lowest > max(least, 6 * self.noise / np.sqrt(self.width))
+        return bool(from_block or self.start - lowest > max(least, 3 * self.noise))
 
     @property
     def stalled(self) -> bool:
@@ -44,19 +47,20 @@ def course_of(history: History) -> Course | None:
         return None
     blocks = np.array([np.median(block) for block in np.array_split(losses, BLOCKS)])
     noise = np.median(np.abs(np.diff(losses[len(losses) // 2 :])))
-    return Course(losses, blocks, float(max(losses[0], np.median(losses[:5]))), float(noise))
+    return Course(losses, blocks, float(losses[0]), float(noise))
 
 
 def loss_curve(evidence: Evidence) -> Iterator[Finding]:
     course = course_of(evidence.history)
     if course is None:
         return
-    blocks, start, width = course.blocks, min(course.start, course.losses[0] + 3 * course.noise), course.width
-    if not course._replace(start=start).fell:
+    blocks, start, width = course.blocks, course.start, course.width
+    if not course.fell:
         fix = "Lower --lr tenfold." if blocks[-1] > start + 0.1 * abs(start) else "Raise --lr tenfold."
         yield Finding(
             "loss-never-fell",
-            f"The loss began at {start:.4g} and was {blocks[-1]:.4g} after {len(course.losses)} steps, at best {blocks.min():.4g}.",
+            f"The loss began at {start:.4g} and was {blocks[-1]:.4g} after {len(course.losses)} "
+            f"steps, at best {blocks.min():.4g}.",
             f"{fix} If that does not help, check that the targets depend on the inputs.",
         )
         return
@@ -109,7 +113,8 @@ def validation(evidence: Evidence) -> Iterator[Finding]:
             "overfitting",
             f"The validation loss was {best:.4g} at step {history.best_step} and has risen to {last:.4g}, while the "
             f"training loss fell from {then:.4g} to {course.blocks[-1]:.4g}.",
-            "Use the best checkpoint (--best). Train with --dropout 0.2, --patience 2, a smaller --hidden or more data.",
+            "Use the best checkpoint (--best). Train with --dropout 0.2, --patience 2, a smaller "
+            "--hidden or more data.",
         )
 
 

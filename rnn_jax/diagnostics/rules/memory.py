@@ -45,7 +45,8 @@ def decay_and_growth(evidence: Evidence) -> Iterator[Finding]:
             name, cell = max(faded.items(), key=lambda item: item[1].horizon)
             yield Finding(
                 "vanishing-gradient",
-                f"Learning has stalled, and in {name} the gradient keeps {cell.decay_rate:.3g} of its size a step: under "
+                f"Learning has stalled, and in {name} the gradient keeps {cell.decay_rate:.3g} of its "
+                "size a step: under "
                 f"1% is left after {cell.horizon} of {length} steps.",
                 f"Use an LSTM or GRU with --chrono {length}. Clipping cannot cure this.",
             )
@@ -103,7 +104,8 @@ def gates(evidence: Evidence) -> Iterator[Finding]:
             if "forget" in summaries and (longest := np.percentile(summaries["forget"].time_scales, 95)) < 2:
                 yield Finding(
                     "forget-gates-drop-memory",
-                    f"Learning has stalled, and the forget gates of {name} average {summaries['forget'].mean:.2f}: 95% of "
+                    f"Learning has stalled, and the forget gates of {name} average "
+                    f"{summaries['forget'].mean:.2f}: 95% of "
                     f"its units forget within {longest:.1f} of {measurements.length} steps.",
                     f"Start them open, with forget_bias=1 or more, or --chrono {measurements.length}.",
                 )
@@ -114,7 +116,8 @@ def gates(evidence: Evidence) -> Iterator[Finding]:
                 if early > 0.8 and not remembers:
                     yield Finding(
                         "input-gates-saturated",
-                        f"Learning has stalled, and {early:.0%} of the input gates of {name} are saturated in the first "
+                        f"Learning has stalled, and {early:.0%} of the input gates of {name} are "
+                        "saturated in the first "
                         "quarter of the sequence, so they pass no gradient.",
                         "Standardise the inputs, use a smaller input_init, or use --cell ln-lstm.",
                     )

@@ -38,7 +38,9 @@ def _in_data(evidence: Evidence) -> Iterator[Finding]:
     for name, leaf in trees.named_leaves(evidence.batch).items():
         leaf = np.asarray(leaf)
         fitting = [m for m in masks if leaf.shape[: m.ndim] == m.shape]  # masked padding may hold anything
-        if where := _first_bad({name: np.where(np.any([_spread(m, leaf) for m in fitting] or [True], 0), leaf, 0)}):
+        if where := _first_bad(
+            {name: np.where(np.any([_spread(m, leaf) for m in fitting] or [np.array(True)], 0), leaf, 0)}
+        ):
             fix = "Fill or drop these values, or hide their steps with mask=."
             yield Finding("non-finite-data", f"The batch holds NaN or infinity, first at {where}.", fix)
     for score in scores:
@@ -80,7 +82,8 @@ def _in_loss(evidence: Evidence) -> Iterator[Finding]:
     if not np.isfinite(evidence.captured.loss) or _first_bad(calls[-1].dys):
         yield Finding(
             "non-finite-loss",
-            f"The layers' outputs are finite (at most {largest:.3g}), but the loss ({evidence.captured.loss:.4g}) or its "
+            f"The layers' outputs are finite (at most {largest:.3g}), but the loss "
+            f"({evidence.captured.loss:.4g}) or its "
             "derivative is not.",
             "Look for log(0), 0/0, sqrt(0) or an overflow in the loss. rnn.losses.cross_entropy works from logits.",
         )
@@ -110,7 +113,8 @@ def _in_time(evidence: Evidence) -> Iterator[Finding]:
             )
             yield Finding(
                 "blow-up",
-                f"The {what} of {name} first blows up at time step {step} of {len(sizes)}, to {sizes[step]:.3g}.{radius}",
+                f"The {what} of {name} first blows up at time step {step} of {len(sizes)}, to "
+                f"{sizes[step]:.3g}.{radius}",
                 "Lower --lr, keep --clip on, shorten --window, or use a gated cell. Before any training, lower the "
                 "recurrent_init's spectral radius.",
             )

@@ -1,0 +1,140 @@
+"""PyTorch's side of each case: its own layers where it has them, and a plain loop where it does not."""
+
+import numpy as np
+import torch
+from harness import Job
+from ours import build
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import rnn_jax as rnn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _tensor(array, **options):
+    return torch.tensor(np.array(array), device=DEVICE, **options)
+
+
+def _job(run, check=None):
+    def finished():
+        result = run()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    return Job(finished, check or (lambda arrays: [v.detach().double().norm().item() for v in arrays or ()]))
+
+
+def prepare(case, name):
+    layer, params = build(case)
+    if case.vocabulary:
+        return _language_model(case, layer, params)
+    xs, dys, lengths = case.data()
+    dtype = torch.bfloat16 if case.variant == "bfloat16" else torch.float32
+    xs, dys = _tensor(xs, dtype=dtype, requires_grad=True), _tensor(dys, dtype=dtype)
+    if case.cell in LOOPS:
+        weights = {name: _tensor(v, requires_grad=True) for name, v in params.items()}
+        forward, leaves = (lambda: LOOPS[case.cell](weights, xs, case.hidden)), list(weights.values())
+    else:
+        module = rnn.interop.to_torch(layer, params).to(DEVICE, dtype).train()
+        leaves = list(module.parameters())
+
+        def forward():
+            if case.variant == "masked":
+                return pad_packed_sequence(module(pack_padded_sequence(xs, lengths))[0])[0]
+            return module(xs)[0]
+
+    def gradient():
+        ys = forward()
+        return ys, torch.autograd.grad(ys, [xs, *leaves], dys)[0]
+
+    if case.work == "gradient":
+        return _job(gradient)
+    if case.work == "forward":
+        return _job(torch.inference_mode()(lambda: [forward()]))
+    cell = getattr(torch.nn, f"{case.cell}Cell")(case.inputs, case.hidden, device=DEVICE)
+
+    @torch.inference_mode()
+    def stream(state=None):
+        for x in xs:
+            state = cell(x, state)
+
+    return _job(stream)
+
+
+def _language_model(case, model, params):
+    module = rnn.interop.to_torch(model.layer, params["layer"]).to(DEVICE).train()
+    table, w, b = (
+        _tensor(v, requires_grad=True) for v in (params["embedding"], params["readout"]["w"], params["readout"]["b"])
+    )
+    for name, value in module.named_parameters():
+        value.requires_grad_("bias_hh" not in name)  # one bias, as the others have
+    leaves = [table, w, b, *(p for p in module.parameters() if p.requires_grad)]
+    optimizer, tokens, states = (
+        torch.optim.Adam(leaves, 1e-3, fused=True),
+        _tensor(case.tokens(), dtype=torch.long),
+        [None],
+    )
+
+    def step():
+        hs, state = module(F.embedding(tokens[:-1], table), states[0])
+        loss = F.cross_entropy(F.linear(hs, w, b).flatten(0, 1), tokens[1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(leaves, 5.0)
+        optimizer.step()
+        states[0] = tuple(v.detach() for v in state)
+        return loss, norm
+
+    cell = torch.nn.LSTMCell(case.inputs, case.hidden, device=DEVICE)
+
+    @torch.inference_mode()
+    def sample(token=tokens[0], state=None):
+        for _ in range(case.time):
+            state = cell(table[token], state)
+            token = torch.multinomial(F.linear(state[0], w, b).softmax(-1), 1)[0]
+
+    return _job(step if case.work == "step" else sample)
+
+
+def _residual_rnn(p, xs, size):
+    h, hs = xs.new_zeros(xs.shape[1], size), []
+    u, skips = (xs @ p["w_x"]).chunk(2, -1)
+    for z, skip in zip((u + p["b"]).unbind(), skips.unbind(), strict=True):
+        h = torch.addmm(z, h, p["w_h"]).tanh() + skip
+        hs.append(h)
+    return torch.stack(hs)
+
+
+def _lstm_loop(us, zeros, gates, squash, axis):
+    h, c, hs = zeros, zeros, []
+    for u in us.unbind():
+        i, f, g, o = gates(u, h).chunk(4, axis)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * squash(c).tanh()
+        hs.append(h)
+    return torch.stack(hs)
+
+
+def _layer_norm_lstm(p, xs, size):
+    return _lstm_loop(
+        xs @ p["w_x"],
+        xs.new_zeros(xs.shape[1], size),
+        lambda u, h: F.layer_norm(torch.addmm(u, h, p["w_h"]), (4 * size,), p["gain"], p["b"]),
+        lambda c: F.layer_norm(c, (size,), p["gain_c"], p["b_c"]),
+        -1,
+    )
+
+
+def _conv_lstm(p, xs, size):
+    w_x, w_h = (
+        p[name].reshape(3, 3, -1, 4 * size).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+        for name in ("w_x", "w_h")
+    )
+    us = F.conv2d(xs.flatten(0, 1).permute(0, 3, 1, 2), w_x, p["b"], padding=1).unflatten(0, xs.shape[:2])
+    hs = _lstm_loop(us, torch.zeros_like(us[0, :, :size]), lambda u, h: u + F.conv2d(h, w_h, padding=1), lambda c: c, 1)
+    return hs.permute(0, 1, 3, 4, 2)
+
+
+LOOPS = {"ResidualRNN": _residual_rnn, "LayerNormLSTM": _layer_norm_lstm, "ConvLSTM": _conv_lstm}

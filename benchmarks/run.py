@@ -1,0 +1,87 @@
+"""Run the benchmarks, write their JSON and tables, and draw the chart."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+
+import cases
+import ours
+import tables
+from harness import Arena
+
+HERE = Path(__file__).parent
+
+
+def describe_machine(arena):
+    import jax
+
+    cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    model = re.search(r"model name\s*: (.*)", cpu)
+    return {
+        "processor": f"{os.cpu_count()} cores of {model[1] if model else platform.processor()}",
+        "backend": arena.call("ours", jax.default_backend),
+        "versions": {name: metadata.version(name) for name in ("jax", "flax", "torch") if name not in arena.absent},
+        "flops": round(arena.call("ours", ours.product_rate)),
+    }
+
+
+def time_to_quality(text, with_torch):
+    """Seconds from starting each command to its final validation loss, imports and compilation included."""
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "rnn_jax", "train", "text", text, "--out"]
+        commands = {"rnn-jax, first run": [*command, f"{folder}/a"]}
+        commands |= {"PyTorch script": [sys.executable, HERE / "torch_char_lm.py", text]} if with_torch else {}
+        commands |= {"rnn-jax, compiled code reused": [*command, f"{folder}/b"]}
+        commands |= {"rnn-jax, bfloat16 products": [*command, f"{folder}/c", "--products", "bfloat16"]}
+        for name, command in commands.items():
+            start, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+            with subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
+            ) as process:
+                loss = float(process.stdout.readline().split()[2])
+                results[name] = {"seconds": round(time.perf_counter() - start, 1), "loss": loss}
+                process.communicate()
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=list(cases.suites(0)), help="the tables to run; others are kept")
+    parser.add_argument("--text", help="Tiny Shakespeare's input.txt, to time the way to 1.50 nats")
+    parser.add_argument("--seed", type=int, default=0, help="for the random shapes")
+    parser.add_argument("--quick", action="store_true", help="only each table's first case, briefly")
+    parser.add_argument("--out", type=Path, default=HERE / "results")
+    options = parser.parse_args()
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    path, arena = options.out / "results.json", Arena(*((2, 0.01) if options.quick else (4, 0.08)))
+    results = json.loads(path.read_text()) if path.exists() and options.only is not None else {}
+    results["machine"] = describe_machine(arena)
+    for name, entries in cases.suites(options.seed).items():
+        if options.only is None or name in options.only:
+            results[name] = []
+            for case, contenders in entries[: 1 if options.quick else None]:
+                timings = arena.race(case, contenders)
+                print(name, *case, {name: timing["ms"] for name, timing in timings.items()}, file=sys.stderr)
+                results[name].append({"case": list(case), "timings": timings})
+            path.write_text(json.dumps(results))
+    if options.text:
+        results["quality"] = time_to_quality(options.text, "torch" not in arena.absent)
+    path.write_text(json.dumps(results))
+    (options.out / "README.md").write_text(tables.markdown(results))
+    if "layers" in results:
+        tables.chart(results).savefig(options.out / "chart.png", dpi=110)
+    print(tables.markdown(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ from rnn_jax.errors import InputError, require_range
 
 Batch: TypeAlias = dict[str, np.ndarray]
 
-MIN_STREAM_TOKENS = 2048  # each evaluation stream starts without context, so short ones would raise the loss
+MIN_STREAM_TOKENS = 1024  # each evaluation stream starts without context, so short ones would raise the loss
 MAX_STREAMS = 32
 
 

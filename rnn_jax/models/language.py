@@ -59,7 +59,7 @@ class LanguageModel:
         readout = {"b": (Constant(0.0) if counts is None else LabelPrior(counts))(readout_key, (classes,), dtype)}
         if not self.tied:
             readout["w"] = Uniform()(readout_key, (classes, width), dtype)
-        embedding = Gaussian(0.1 if self.tied else 1.0)(embedding_key, (classes, self.embedding_size), dtype)
+        embedding = Gaussian(0.1 if self.tied else 0.5)(embedding_key, (classes, self.embedding_size), dtype)
         return {"embedding": embedding, "layer": layer, "readout": readout}
 
     def initial_state(self, batch_shape: tuple[int, ...] = ()) -> Tree:

@@ -25,10 +25,10 @@ from rnn_jax.tasks.forecast_scores import Scored, score_forecasts
 from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import SeriesSettings
 from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
+from rnn_jax.training.evaluation import evaluate
 from rnn_jax.training.journal import Contents
 from rnn_jax.training.loop import train
 from rnn_jax.training.run_folder import RunFolder
-from rnn_jax.training.step import evaluate
 from rnn_jax.trees import fingerprint
 
 LAYOUT = "series.json"

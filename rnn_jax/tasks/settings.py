@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rnn_jax.errors import InputError, require_range
-from rnn_jax.training.settings import TrainSettings
+from rnn_jax.training.settings import Optimizer, TrainSettings
 
 CELL_NAMES = ("lstm", "gru", "rnn", "ln-lstm", "residual-rnn")
+CELL_RATES = {"lstm": 0.025, "gru": 0.015, "ln-lstm": 0.02}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +55,20 @@ class NetworkSettings(TrainSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(NetworkSettings):
-    steps: int = 2000
+    steps: int = 460
     """Updates to make. A higher number extends a finished run."""
+    optimizer: Optimizer = "adamw"
+    beta1: float = 0.7
+    """Adam's first decay rate, or the momentum."""
+    warmup: int | None = 5
+    """Steps over which the rate rises."""
+    batch: int = 128
+    """Windows in a batch."""
     unit: Literal["char", "word"] = "char"
     """What a token is. Words are split at white space."""
-    window: int = 64
+    window: int = 32
     """Steps that the gradient goes back. The state is carried further."""
-    embedding: int = 64
+    embedding: int = 128
     """The size of a token's vector."""
     tied: bool = False
     """Share the embedding with the readout; its size is then --hidden."""
@@ -75,7 +83,9 @@ class TextSettings(NetworkSettings):
     def default_lr(self) -> float:
         if not self.optimizer.startswith("adam"):
             return super().default_lr()
-        return 1e-2 if self.cell in ("lstm", "gru", "ln-lstm") else 3e-3
+        # The rates suit one layer of 256 units and 4,096 tokens a step. Smaller batches and larger models get less.
+        size = max(1, self.hidden / 256) * self.layers**0.5
+        return CELL_RATES.get(self.cell, 0.005) * min(1, self.batch * self.window / 4096) ** 0.25 / size
 
 
 @dataclass(frozen=True, kw_only=True)

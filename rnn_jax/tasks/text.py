@@ -19,15 +19,15 @@ from rnn_jax.models.language import LanguageModel
 from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import TextSettings
 from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
+from rnn_jax.training.evaluation import evaluate
 from rnn_jax.training.journal import Contents
 from rnn_jax.training.loop import train
 from rnn_jax.training.run_folder import RunFolder
-from rnn_jax.training.step import evaluate
 from rnn_jax.trees import Tree, fingerprint
 
 VOCABULARY = "vocabulary.json"
 DIAGNOSED_TOKENS, MIN_DIAGNOSED_STEPS = 4096, 128
-MONITORED_TOKENS = 1 << 17  # of the validation part, scored during training
+MONITORED_PIECES, PIECE_TOKENS = 32, 1024  # of the validation part, scored during training
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def train_text(
         windows,
         settings,
         state=model.initial_state((settings.batch,)),
-        validate=lambda params: _score(model, params, parts["validation"][:MONITORED_TOKENS]),
+        validate=lambda params: _score(model, params, _monitored(parts["validation"])),
         out=out,
         callback=callback,
         contents=Contents("text", data, {VOCABULARY: vocabulary.tokens, HELD_OUT: parts}),
@@ -164,6 +164,14 @@ def _python_documentation() -> str:
 def _build_model(settings: TextSettings, vocabulary: Vocabulary) -> LanguageModel:
     size = settings.hidden if settings.tied else settings.embedding
     return LanguageModel(len(vocabulary), build_layer(settings), size, dropout=settings.dropout, tied=settings.tied)
+
+
+def _monitored(ids: np.ndarray) -> np.ndarray:
+    """Pieces spread evenly over a long text, so that validating costs the same whatever its length."""
+    if len(ids) <= MONITORED_PIECES * PIECE_TOKENS + 1:
+        return ids
+    starts = np.linspace(0, len(ids) - PIECE_TOKENS - 1, MONITORED_PIECES).astype(int)
+    return np.append(ids[starts[:, None] + np.arange(PIECE_TOKENS)], ids[-1])
 
 
 def _score(model: LanguageModel, params: Tree, ids: np.ndarray) -> float:

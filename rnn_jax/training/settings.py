@@ -7,6 +7,8 @@ from typing import Literal
 
 from rnn_jax.errors import InputError, require_range
 
+Optimizer = Literal["adam", "adamw", "sgd", "momentum", "nesterov"]
+
 MAX_STEPS = 1_000_000_000
 
 # These may differ when a run resumes.
@@ -19,7 +21,7 @@ class TrainSettings:
     """Updates to make. A higher number extends a finished run."""
     seed: int = 0
     """Decides the initial parameters, the dropout and any shuffling."""
-    optimizer: Literal["adam", "adamw", "sgd", "momentum", "nesterov"] = "adam"
+    optimizer: Optimizer = "adam"
     lr: float | None = None
     """The peak learning rate. By default it suits the optimiser and the model."""
     beta1: float = 0.9

@@ -1,7 +1,6 @@
-"""One update of the parameters, and one pass of evaluation."""
+"""One update of the parameters."""
 
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +10,9 @@ import optax
 from jax import Array, lax
 
 from rnn_jax import trees
-from rnn_jax.bptt.unroll import compiled
 from rnn_jax.diagnostics.parameters import Statistics, gradient_statistics
 from rnn_jax.losses import Loss
-from rnn_jax.losses.calling import LossFunction, call_loss
+from rnn_jax.losses.calling import LossFunction
 from rnn_jax.training.accumulation import loss_and_gradient
 from rnn_jax.training.optimizers import global_norm, make_optimizer, make_schedule
 from rnn_jax.training.settings import TrainSettings
@@ -132,20 +130,3 @@ class TrainStep:
         scalars = jnp.stack([jnp.asarray(v, jnp.float32) for v in (result.value, norm, lr, clipped, ~good)])
         blank = functools.partial(jnp.zeros, jax.eval_shape(statistics).shape, jnp.float32)
         return StepMetrics(scalars, lax.cond(self._takes_statistics(old.step + 1), statistics, blank))
-
-
-def evaluate(loss: LossFunction, params: Tree, batches: Iterable[Tree], state: Tree = None) -> float:
-    """The mean loss over `batches`, weighted by `Loss.count`, without dropout. A given `state` is carried through."""
-    score: Callable = compiled(_score, loss)
-    results = []
-    for batch in batches:
-        value, state, count = score(params, batch, state)
-        results.append((value, 1 if count is None else count))
-    values, counts = np.array(jax.device_get(results), np.float64).reshape(-1, 2).T
-    if not counts.sum():
-        raise ValueError("there is nothing to evaluate: the batches are empty or wholly masked")
-    return float(values @ counts / counts.sum())
-
-
-def _score(loss: LossFunction, params: Tree, batch: Tree, state: Tree) -> Loss:
-    return call_loss(loss, params, batch, state, None)

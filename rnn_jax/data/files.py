@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import unicodedata
 from pathlib import Path
 
 import charset_normalizer
@@ -11,6 +12,11 @@ from rnn_jax.errors import InputError
 MAX_FILE_BYTES = 2 << 30
 
 log = logging.getLogger(__name__)
+
+
+def normalise(text: str) -> str:
+    """One spelling for line ends and for accented letters."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
@@ -38,7 +44,7 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
         raise InputError(f"{path} is not a text file. If it is text in an unusual encoding, name that with --encoding")
     if not encoding.lower().startswith(("utf", "ascii")):
         log.info("Reading %s as %s; if that is wrong, use --encoding.", path, encoding)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = normalise(text.removeprefix("\ufeff"))
     if not text or text.isspace():
         raise InputError(f"{path} is empty")
     return text

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from rnn_jax.data import Vocabulary, Windows, evaluation_windows, read_text
+from rnn_jax.data.files import normalise
 from rnn_jax.diagnostics.diagnose import Diagnosis
 from rnn_jax.errors import InputError
 from rnn_jax.models.language import LanguageModel
@@ -70,7 +71,7 @@ class TextRun(TaskRun):
         self, prompt: str = "", length: int = 300, *, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
     ) -> str:
         """The prompt and `length` more tokens. Tokens of the prompt that the model never saw are passed over."""
-        ids = self.vocabulary.encode(prompt.replace("\r\n", "\n"))
+        ids = self.vocabulary.encode(normalise(prompt))
         if (ids == 0).any():
             log.warning("%d of the prompt's tokens are not in the vocabulary and are passed over.", (ids == 0).sum())
         ids = ids[ids > 0] if ids.any() else np.maximum(self.vocabulary.encode("\n"), 1)

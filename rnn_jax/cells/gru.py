@@ -43,7 +43,8 @@ class GRU(SplitCell):
     def forward(self, params: Params, state: HiddenState, u: Array, ops: Ops) -> tuple[HiddenState, Any]:
         h, size = state.h, self.hidden_size
         a, p = self.add_bias(u, params), ops.dot(h, "w_h")
-        r, z = ops.once([sigmoid(a[..., k : k + size] + p[..., k : k + size]) for k in (0, size)])
+        gates = sigmoid(a[..., : 2 * size] + p[..., : 2 * size])
+        r, z = ops.once((gates[..., :size], gates[..., size:]))
         if self.reset_after:
             q = self.add_bias(p[..., 2 * size :], params, "b_hn")
             n = ops.once(jnp.tanh(a[..., 2 * size :] + r * q))

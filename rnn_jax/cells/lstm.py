@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, Ops, Params, SplitCell, sigmoid
+from rnn_jax.cells.base import Deltas, Ops, Params, SplitCell, along_rows
 from rnn_jax.initializers import Chrono
 
 
@@ -24,9 +25,11 @@ class Gates(NamedTuple):
 
     @classmethod
     def activate(cls, z: Array) -> "Gates":
+        """sigmoid(z) = (tanh(z / 2) + 1) / 2, so one tanh serves all four gates."""
         size = z.shape[-1] // 4
-        z_i, z_f, z_g, z_o = (z[..., k * size : (k + 1) * size] for k in range(4))
-        return cls(sigmoid(z_i), sigmoid(z_f), jnp.tanh(z_g), sigmoid(z_o))
+        t = jnp.tanh(z * along_rows(np.repeat([0.5, 0.5, 1, 0.5], size).astype(z.dtype), z))
+        t_i, t_f, g, t_o = (t[..., k * size : (k + 1) * size] for k in range(4))
+        return cls(0.5 * t_i + 0.5, 0.5 * t_f + 0.5, g, 0.5 * t_o + 0.5)
 
     def memory(self, c_prev: Array) -> Array:
         return self.f * c_prev + self.i * self.g

@@ -60,6 +60,8 @@ def _set_up(process):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one accelerator
     if process == "all cores":
         importlib.import_module("rnn_jax").use_all_cores()
+    if process == "one row":
+        importlib.import_module("rnn_jax").use_all_cores(batch=1)
     if process == "heap":
         importlib.import_module("rnn_jax.bptt.devices").keep_freed_memory()
 
@@ -79,19 +81,20 @@ def _time(name, seconds):
 
 class Arena:
     def __init__(self, rounds, seconds):
-        self.rounds, self.seconds, self.processes = rounds, seconds, {}
+        self.rounds, self.seconds, self.processes, self.streaming = rounds, seconds, {}, False
         self.absent = {package for *_, package in CONTENDERS.values() if not importlib.util.find_spec(package)}
         for package in self.absent:
             print(f"{package} is not installed, so it is left out.", file=sys.stderr)
 
     def call(self, name, function, *args):
-        process = CONTENDERS[name][0]
+        process = "one row" if self.streaming and "torch" not in name else CONTENDERS[name][0]
         if process not in self.processes:
             self.processes[process] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (process,))
         return self.processes[process].submit(function, *args).result()
 
     def race(self, case, names):
         """By contender: the median in milliseconds, and the interquartile range over the median."""
+        self.streaming = case.work == "stream"
         prepared = {n: self.call(n, _prepare, case, n) for n in names if CONTENDERS[n][2] not in self.absent}
         prepared = {name: value for name, value in prepared.items() if value}
         for name, (check, _) in prepared.items():

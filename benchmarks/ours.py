@@ -54,7 +54,8 @@ def prepare(case, name):
     xs, dys, lengths = case.data()
     if case.work == "stream":
         stream = rnn.Stream(layer, params, (1,))
-        return Job(lambda: [np.asarray(stream(x)) for x in xs])
+        steps = list(jnp.asarray(xs))
+        return Job(lambda: [stream(x).block_until_ready() for x in steps])
     options = {"gradient": "autodiff" if name == "autodiff" else "manual"} | {
         "masked": {"mask": np.arange(case.time)[:, None] < lengths},
         "resets": {"mask": np.arange(case.time)[:, None] < lengths, "reset": xs[..., 0] > 2},

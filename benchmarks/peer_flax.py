@@ -43,10 +43,12 @@ def prepare(case, name):
     if case.work == "stream":
         step = jax.jit(lambda weights, carry, x: cell.apply({"params": weights}, carry, x))
 
+        steps = list(jnp.asarray(xs))
+
         def stream(carry=carry):
-            for x in xs:
+            for x in steps:
                 carry, y = step(weights, carry, x)
-                np.asarray(y)
+                y.block_until_ready()
 
         return Job(stream)
 

@@ -31,8 +31,9 @@ def use_all_cores(batch: int = 32) -> int:
     """Make JAX devices of the CPU's cores, so that `unroll` and `train` split a batch among them where that is faster.
 
     Call it before anything else uses JAX. `batch`, the usual batch size, limits the number of devices; cores beyond
-    it share the work inside each product. On Linux it also lets the process keep up to 1 GB of freed memory for
-    reuse. A GPU or TPU stays the default and is not affected. Returns the number of devices that will share a batch.
+    it share the work inside each product. `batch=1` tunes for streaming instead: calls then run on the calling thread.
+    On Linux the process also keeps up to 1 GB of freed memory for reuse. A GPU or TPU stays the default device and is
+    not affected. Returns the number of devices that will share a batch.
     """
     global _cores
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -45,6 +46,8 @@ def use_all_cores(batch: int = 32) -> int:
                 "JAX has already started with one CPU device. Call rnn.use_all_cores() before the first array or key "
                 "is made (in a notebook, restart the kernel)."
             ) from error
+    if batch == 1:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     if tuning.on_cpu():
         keep_freed_memory()
         _cores = batch_mesh(jax.local_devices()) if jax.local_device_count() > 1 else None

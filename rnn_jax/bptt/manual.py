@@ -69,7 +69,7 @@ def _forward_chunk(rule: Rule, restart: Tree, state: Tree, chunk: Steps, save: b
 
 
 def _forward(plan: Plan, params: Tree, rows: Rows, steps: Steps, save: bool) -> tuple[Tree, Tree, Tree, Tree]:
-    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel)
+    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel, save)
 
     def chunk(border: Tree, steps: Steps) -> tuple[Tree, Tree]:
         state, ys, saved = _forward_chunk(rule, rows.restart, border, steps, save)
@@ -81,7 +81,7 @@ def _forward(plan: Plan, params: Tree, rows: Rows, steps: Steps, save: bool) -> 
 
 def _backward(plan: Plan, residuals: Tree, d_final: Tree, dys: Tree) -> tuple[Gradients, Tree]:
     params, rows, steps, borders, kept = residuals
-    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel)
+    rule = rule_for(plan.cell, params, rows, plan.method, plan.single_kernel, saving=True)
 
     def step(d: Gradients, now: Tree) -> tuple[Gradients, Tree]:
         saved, dy, flags, probe = now

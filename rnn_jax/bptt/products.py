@@ -40,14 +40,23 @@ class PlainOps(Ops):
 class TunedOps(PlainOps):
     """The manual path's products. Each matrix is laid out once, outside the loops, as its product reads it."""
 
-    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any) -> None:
+    def __init__(self, cell: SplitCell, params: Params, noise: Array | None, product_dtype: Any, saving: bool) -> None:
         super().__init__(cell, params, noise, product_dtype)
+        self.saving = saving
         names = [name for name in ("w_x", *cell.recurrent_names) if name in params]
         self.matrices = {name: params[name].astype(self.product_dtype) for name in names}
         self.transposes = {name: barrier(matrix.T) for name, matrix in self.matrices.items()}
 
     def once(self, values: Tree) -> Tree:
         return jax.tree.map(barrier, values) if tuning.on_cpu() else values
+
+    def beside(self, value: Array, spent: Array) -> tuple[Array, Array]:
+        if self.saving or not tuning.on_cpu():
+            return super().beside(value, spent)
+        # When nothing is saved, only a write in place keeps XLA from chaining several tanh in one slow kernel.
+        size = value.shape[-1]
+        both = barrier(lax.dynamic_update_slice_in_dim(spent, value, 0, spent.ndim - 1))
+        return both[..., :size], both[..., size:]
 
     def matmul(self, a: Array, b: Array) -> Array:
         return super().matmul(as_matrix(a), b).reshape(*a.shape[:-1], b.shape[-1])

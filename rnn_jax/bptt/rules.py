@@ -32,9 +32,11 @@ def as_cotangent(gradients: Tree, values: Tree) -> Tree:
 class SplitRule:
     """A built-in cell's own forward and backward parts. No autodiff is involved."""
 
-    def __init__(self, cell: SplitCell, params: Tree, rows: Rows, method: Method, single_kernel: bool) -> None:
+    def __init__(
+        self, cell: SplitCell, params: Tree, rows: Rows, method: Method, single_kernel: bool, saving: bool
+    ) -> None:
         self.cell, self.params = cell, params
-        self.ops = TunedOps(cell, params, rows.noise, method.product_dtype)
+        self.ops = TunedOps(cell, params, rows.noise, method.product_dtype, saving)
         self.loop: Callable = single_kernel_scan if single_kernel else lax.scan
 
     def project(self, xs: Array) -> Array:
@@ -99,7 +101,9 @@ class VjpRule:
 Rule: TypeAlias = SplitRule | VjpRule
 
 
-def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method, single_kernel: bool) -> Rule:
+def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method, single_kernel: bool, saving: bool) -> Rule:
     return (
-        SplitRule(cell, params, rows, method, single_kernel) if isinstance(cell, SplitCell) else VjpRule(cell, params)
+        SplitRule(cell, params, rows, method, single_kernel, saving)
+        if isinstance(cell, SplitCell)
+        else VjpRule(cell, params)
     )

@@ -77,6 +77,10 @@ class Ops:
         """Mark values that are used several times and should be computed once."""
         return values
 
+    def beside(self, value: Array, spent: Array) -> tuple[Array, Array]:
+        """`value`, and the columns of `spent` after as many as `value` has. Those first columns may be reused for it."""
+        return self.once((value, spent[..., value.shape[-1] :]))
+
     def join(self, *parts: Array) -> Array:
         return jnp.concatenate(self.once(parts), axis=-1)
 

@@ -47,7 +47,7 @@ class GRU(SplitCell):
         r, z = ops.once((gates[..., :size], gates[..., size:]))
         if self.reset_after:
             q = self.add_bias(p[..., 2 * size :], params, "b_hn")
-            n = ops.once(jnp.tanh(a[..., 2 * size :] + r * q))
+            n, z = ops.beside(jnp.tanh(a[..., 2 * size :] + r * q), gates)
             return HiddenState(n + z * (h - n)), (r, z, n, q)
         n = ops.once(jnp.tanh(a[..., 2 * size :] + ops.dot(r * h, "w_hn")))
         return HiddenState(h + z * (n - h)), (r, z, n, None)

@@ -81,7 +81,7 @@ def scan_on_devices(
     sharding = jax.typeof(jax.tree.leaves(steps.xs)[0]).sharding
     if sharding.mesh.explicit_axes and batch_shape:
         return _on_explicit_mesh(local, sharding.mesh, sharding.spec[1 : 1 + len(batch_shape)], params, rows, steps)
-    mesh = _mesh_to_split_over(batch_shape, steps.length, rows.state.h.shape[-1] if independent_rows else math.inf)
+    mesh = _mesh_to_split_over(batch_shape, steps.length, rows.state.h.shape if independent_rows else None)
     if mesh is None:
         return local(params, rows, steps)
     if not independent_rows:
@@ -96,14 +96,17 @@ def scan_on_devices(
     return jax.tree.map(lambda v: v[:batch], state), jax.tree.map(lambda v: v[:, :batch], ys)
 
 
-def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, width: float) -> Any:
+def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, h_shape: tuple[int, ...] | None) -> Any:
+    """The training loop's mesh if one is set; otherwise the cores, for a built-in cell with enough work."""
     context = jax.sharding.get_abstract_mesh()
     if not batch_shape:
         return None
     if not context.empty:
         return context if context.auto_axes == (BATCH_AXIS,) == context.axis_names and context.size > 1 else None
-    worthwhile = _cores is not None and tuning.worth_splitting(length, batch_shape[0], _cores.size, width)
-    return _cores if worthwhile else None
+    if _cores is None or h_shape is None:
+        return None
+    batch, *pixels, width = h_shape
+    return _cores if tuning.worth_splitting(length * math.prod(pixels), batch, _cores.size, width) else None
 
 
 def _step_specs(spec: P) -> Steps:

@@ -78,7 +78,7 @@ class Ops:
         return values
 
     def beside(self, value: Array, spent: Array) -> tuple[Array, Array]:
-        """`value`, and the columns of `spent` after as many as `value` has. Those first columns may be reused for it."""
+        """`value`, and the columns of `spent` after as many as `value` has. Those first columns may be reused."""
         return self.once((value, spent[..., value.shape[-1] :]))
 
     def join(self, *parts: Array) -> Array:

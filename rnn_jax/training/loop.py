@@ -84,7 +84,6 @@ def train(
     sharding = parallel.replicated(mesh)
     params = jax.device_get(params)
     step = TrainStep(loss, settings, state=state, optimizer=optimizer, batch_axes=batch_axes, sharding=sharding)
-    tokens = max(math.prod(np.shape(v)[:2]) for v in jax.tree.leaves(first))
     opened = nullcontext(Journal()) if out is None else Journal.open(RunFolder(out), settings, contents)
     with opened as journal, jax.set_mesh(mesh), deferred_signals() as signals:
         log.info("%s parameters on %s.", f"{trees.count_parameters(params):,}", parallel.describe_devices(mesh))
@@ -95,7 +94,7 @@ def train(
             if start.bad_streak >= settings.max_bad_steps:
                 start = start._replace(bad_streak=np.zeros_like(start.bad_streak))
         epoch = steps_per_epoch or getattr(batches, "steps_per_epoch", None)
-        with ProgressDisplay(settings.steps, tokens, progress and jax.process_index() == 0) as display:
+        with ProgressDisplay(settings.steps, progress and jax.process_index() == 0) as display:
             loop = _Loop(
                 step, jax.device_put(start, sharding), journal, display, validate, callback, epoch, mesh, signals
             )
@@ -184,7 +183,7 @@ class _Loop:
                     for name in ("loss", "grad_norm", "clipped")
                 }
             self.journal.add(record)
-            self.display.update(history)
+            self.display.update(history, tokens=math.prod(parallel.time_and_rows(batch)))
             if "validation_loss" in record and history.best_step == number:
                 self.best_params = jax.tree.map(np.array, self.state.params)  # a copy: the buffers will be donated
             if reason := control.reason_to_cut_rate(history, settings):

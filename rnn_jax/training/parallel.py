@@ -16,6 +16,11 @@ from rnn_jax.errors import InputError
 from rnn_jax.trees import Tree
 
 
+def time_and_rows(batch: Tree) -> tuple[int, ...]:
+    """The first two axes of the batch's largest array."""
+    return (*max((np.shape(v) for v in jax.tree.leaves(batch)), key=math.prod), 1, 1)[:2]
+
+
 def choose_mesh(devices: int | None, params: Tree, batch: Tree) -> Mesh:
     available = jax.devices()
     if jax.process_count() > 1:
@@ -25,7 +30,7 @@ def choose_mesh(devices: int | None, params: Tree, batch: Tree) -> Mesh:
     if devices is not None and devices > len(available):
         raise InputError(f"--devices is {devices}, but JAX has {len(available)}")
     if devices is None and tuning.on_cpu():
-        length, rows = (*max((np.shape(v) for v in jax.tree.leaves(batch)), key=math.prod), 1, 1)[:2]
+        length, rows = time_and_rows(batch)
         # Each device repeats the optimiser's work, so all the parameters count, as a square layer of this width.
         width = math.sqrt(trees.count_parameters(params) / 4)
         devices = None if tuning.worth_splitting(length, rows, len(available), width) else 1

@@ -13,8 +13,8 @@ BAR_SECONDS, LINE_SECONDS = 0.25, 5.0
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, tokens_per_step: int, shown: bool) -> None:
-        self.steps, self.tokens_per_step = steps, tokens_per_step
+    def __init__(self, steps: int, shown: bool) -> None:
+        self.steps, self.tokens = steps, 0
         self.console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
         self.live = self.console.is_terminal or self.console.is_jupyter
         columns = BarColumn(12), TextColumn("{task.description}", markup=False)
@@ -32,8 +32,9 @@ class ProgressDisplay:
         if not self.bar.disable:
             self.bar.stop()
 
-    def update(self, history: History) -> None:
+    def update(self, history: History, tokens: int) -> None:
         now, step = time.monotonic(), len(history)
+        self.tokens += tokens if self.first else 0
         self.first = self.first or (now, step)
         if (
             step in history.validation
@@ -41,15 +42,15 @@ class ProgressDisplay:
             or now - self.shown_at > (BAR_SECONDS if self.live else LINE_SECONDS)
         ):
             self.shown_at = now
-            self._show(history, (step - self.first[1]) / max(now - self.first[0], 1e-9))
+            self._show(history, step - self.first[1], max(now - self.first[0], 1e-9))
 
-    def _show(self, history: History, rate: float) -> None:
+    def _show(self, history: History, timed_steps: int, seconds: float) -> None:
         step = len(history)
         loss, norm = (finite_mean(history.last(name, 20)) for name in ("loss", "grad_norm"))
         text = f"{step}/{self.steps}  loss {loss:.4g}  grad norm {norm:.3g}"
-        if rate:
-            left = timedelta(seconds=round((self.steps - step) / rate))
-            text += f"  {rate * self.tokens_per_step:,.0f} tokens/s  {left} left"
+        if timed_steps:
+            left = timedelta(seconds=round((self.steps - step) * seconds / timed_steps))
+            text += f"  {self.tokens / seconds:,.0f} tokens/s  {left} left"
         self.bar.update(self.task, completed=step, description=text, refresh=True)
         if step in history.validation:
             self.console.print(f"step {text}  validation loss {history.validation[step]:.4g}", markup=False)

@@ -63,7 +63,7 @@ def _set_up(process):
     if process == "one row":
         importlib.import_module("rnn_jax").use_all_cores(batch=1)
     if process == "heap":
-        importlib.import_module("rnn_jax.bptt.devices").keep_freed_memory()
+        importlib.import_module("rnn_jax.bptt.cpu").keep_freed_memory()
 
 
 def _prepare(case, name):

@@ -1,5 +1,5 @@
 from . import data as data, initializers as initializers, interop as interop, losses as losses, report as report
-from .bptt.devices import use_all_cores as use_all_cores
+from .bptt.cpu import use_all_cores as use_all_cores
 from .bptt.hooks import Rescale as Rescale
 from .bptt.states import (
     broadcast_state as broadcast_state,

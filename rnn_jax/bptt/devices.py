@@ -1,9 +1,6 @@
 """Running one cell's scan with its batch split over devices."""
 
-import ctypes
 import math
-import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -13,55 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
 
-from rnn_jax.bptt import tuning
+from rnn_jax.bptt import cpu, tuning
 from rnn_jax.bptt.protocols import Timeline
 from rnn_jax.bptt.sequence import Rows, Steps
 from rnn_jax.trees import Tree, varying_alike
 
 BATCH_AXIS = "batch"
-MIN_ROWS_PER_CORE = 8
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from malloc.h
 
 LocalScan = Callable[[tuple[int, ...], Tree, Rows, Steps], tuple[Tree, Tree]]  # takes its share's batch shape first
-
-_cores: Mesh | None = None
-
-
-def use_all_cores(batch: int = 32) -> int:
-    """Make JAX devices of the CPU's cores, so that `unroll` and `train` split a batch among them where that is faster.
-
-    Call it before anything else uses JAX. `batch`, the usual batch size, limits the number of devices; cores beyond
-    it share the work inside each product. `batch=1` tunes for streaming instead: calls then run on the calling thread.
-    On Linux the process also keeps up to 1 GB of freed memory for reuse. A GPU or TPU stays the default device and is
-    not affected. Returns the number of devices that will share a batch.
-    """
-    global _cores
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen:
-        try:
-            jax.config.update("jax_num_cpu_devices", max(1, min(cores, batch // MIN_ROWS_PER_CORE)))
-        except RuntimeError as error:
-            raise RuntimeError(
-                "JAX has already started with one CPU device. Call rnn.use_all_cores() before the first array or key "
-                "is made (in a notebook, restart the kernel)."
-            ) from error
-    if batch == 1:
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if tuning.on_cpu():
-        keep_freed_memory()
-        _cores = batch_mesh(jax.local_devices()) if jax.local_device_count() > 1 else None
-        jax.clear_caches()  # what was traced before did not split
-    return jax.local_device_count()
-
-
-def keep_freed_memory() -> None:
-    """glibc maps each buffer over 32 MB afresh, and every step pays for its page faults. Reuse the heap instead."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_TOP_PAD, 64 << 20)
 
 
 def batch_mesh(devices: list[Any]) -> Mesh:
@@ -103,10 +59,11 @@ def _mesh_to_split_over(batch_shape: tuple[int, ...], length: int, h_shape: tupl
         return None
     if not context.empty:
         return context if context.auto_axes == (BATCH_AXIS,) == context.axis_names and context.size > 1 else None
-    if _cores is None or h_shape is None:
+    cores = cpu.shared_cores()
+    if len(cores) < 2 or h_shape is None:
         return None
     batch, *pixels, width = h_shape
-    return _cores if tuning.worth_splitting(length * math.prod(pixels), batch, _cores.size, width) else None
+    return batch_mesh(cores) if tuning.worth_splitting(length * math.prod(pixels), batch, len(cores), width) else None
 
 
 def _step_specs(spec: P) -> Steps:

@@ -41,7 +41,7 @@ def sigmoid(z: Array) -> Array:
     return 0.5 * jnp.tanh(0.5 * z) + 0.5
 
 
-def along_rows(vector: Array, like: Array) -> Array:
+def along_rows(vector: Any, like: Array) -> Array:
     return jnp.broadcast_to(vector, like.shape)
 
 

@@ -27,7 +27,7 @@ def execute(flags: Any) -> None:
     if ":" in (getattr(settings or flags, "cell", None) or ""):
         sys.path.append(os.getcwd())  # as `python -m` would find the user's module
     _reuse_compiled_code()
-    rnn.use_all_cores(settings.batch if settings else 2)
+    rnn.use_all_cores(settings.batch if settings else 2, spare_threads=False)
     COMMANDS[type(flags)](flags)
 
 

@@ -55,20 +55,23 @@ def test_on_a_mesh_with_explicit_axes(x64, layer, gradient):
         assert_close(values_and_gradients(layer, params, xs, {"mask": mask}, gradient=gradient), expected)
 
 
-def test_use_all_cores_splits_an_odd_batch_and_changes_no_result():
+def test_use_all_cores_splits_an_odd_batch_and_survives_a_loop_that_never_waits():
     script = """
 import rnn_jax as rnn, sys
 assert "jax" not in sys.modules
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
+assert rnn.use_all_cores() == rnn.use_all_cores() == 2
 net, xs = rnn.Stack([rnn.LSTM(128)] * 2), np.random.default_rng(0).normal(size=(60, 9, 3))
 params = jax.jit(net.init, static_argnums=1)(jax.random.key(0), 3)
-gradient = lambda: jax.jit(jax.grad(lambda p: rnn.unroll(net, p, xs)[1].mean()))(params)[0]["w_h"]
-alone = gradient()
-assert rnn.use_all_cores() == 2
-shared = gradient()
-assert len(shared.devices()) == 2
-np.testing.assert_allclose(shared, alone, atol=1e-7)
+gradient = jax.jit(jax.grad(lambda p, xs: rnn.unroll(net, p, xs)[1].sum()))
+shared, alone = gradient(params, xs)[0]["b"], [gradient(params, xs[:, k : k + 3])[0]["b"] for k in (0, 3, 6)]
+assert len(shared.devices()) == 2 and len(alone[0].devices()) == 1
+np.testing.assert_allclose(shared, np.sum(alone, 0), atol=1e-2, rtol=1e-3)
+step = jax.jit(lambda params: jax.tree.map(lambda p, g: p - 1e-9 * g, params, gradient(params, xs)))
+for _ in range(100):
+    params = step(params)
+jax.block_until_ready(params)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
 

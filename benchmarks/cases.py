@@ -62,7 +62,16 @@ MODELS = [
     Case("step", "LSTM", 35, 20, 200, 200, vocabulary=33_278, layers=2),
 ]
 PEERS = ["ours", "torch", "flax"]
-EVERYONE = ["ours", "ours, 1 device", "autodiff", "flax", "flax, split", "torch", "torch, our heap"]
+EVERYONE = [
+    "ours",
+    "ours, no spare threads",
+    "ours, 1 device",
+    "autodiff",
+    "flax",
+    "flax, split",
+    "torch",
+    "torch, our heap",
+]
 SQUARE = (100, 32, 128, 128)
 
 
@@ -79,7 +88,10 @@ def suites(seed):
     return {
         "layers": [(Case("gradient", cell, *shape), EVERYONE) for cell in CELLS for shape in SHAPES],
         "random": [(Case("gradient", cell, *shape), PEERS) for cell in CELLS for shape in random_shapes(5, seed)],
-        "steps": [(case, ["ours", "ours, 1 device", "flax", "torch", "torch, our heap"]) for case in MODELS],
+        "steps": [
+            (case, ["ours", "ours, no spare threads", "ours, 1 device", "flax", "torch", "torch, our heap"])
+            for case in MODELS
+        ],
         "variants": [
             (Case("gradient", cell, *SQUARE, variant), names)
             for cell in CELLS

@@ -16,6 +16,7 @@ import numpy as np
 # For each contender: its process, its module, and the package that it needs.
 CONTENDERS = {
     "ours": ("all cores", "ours", "jax"),
+    "ours, no spare threads": ("tight", "ours", "jax"),
     "autodiff": ("all cores", "ours", "jax"),
     "flax, split": ("all cores", "peer_flax", "flax"),
     "ours, 1 device": ("plain", "ours", "jax"),
@@ -58,8 +59,8 @@ def compiled_job(function, *args):
 
 def _set_up(process):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one accelerator
-    if process == "all cores":
-        importlib.import_module("rnn_jax").use_all_cores()
+    if process in ("all cores", "tight"):
+        importlib.import_module("rnn_jax").use_all_cores(spare_threads=process != "tight")
     if process == "one row":
         importlib.import_module("rnn_jax").use_all_cores(batch=1)
     if process == "heap":

@@ -19,9 +19,9 @@ TITLES = {
 }
 
 
-def speedup(timings, peers=("torch", "flax")):
+def speedup(timings, peers=("torch", "flax"), contender="ours"):
     times = [timings[name]["ms"] for name in peers if name in timings]
-    return min(times) / timings["ours"]["ms"] if times else None
+    return min(times) / timings[contender]["ms"] if times else None
 
 
 def _table(rows):
@@ -67,7 +67,11 @@ def _means(entries):
             if timings and speedup(timings[0], peers):
                 row[f"x {label}"] = geometric_mean(speedup(t, peers) for t in timings)
         if "x fastest peer" in row:
-            yield row | {"worst shape": min(map(speedup, timings))}
+            row["worst shape"] = min(map(speedup, timings))
+            for name in ("ours, no spare threads", "ours, 1 device"):
+                if name in timings[0]:
+                    row[f"{name}: x fastest peer"] = geometric_mean(speedup(t, contender=name) for t in timings)
+            yield row
 
 
 def markdown(results):

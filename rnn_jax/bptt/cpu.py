@@ -29,8 +29,9 @@ def use_all_cores(batch: int = 32, *, spare_threads: bool = True) -> int:
     Args:
         batch: the usual batch size, which limits the number of devices; further cores share the work inside each
             product. 1 tunes for streaming instead: calls then run on the calling thread.
-        spare_threads: XLA can deadlock when a loop gets 32 calls ahead of devices that own all of its threads, so it
-            is given more. False is slightly faster, and safe for loops that wait as they go, as `rnn.train` does.
+        spare_threads: before jax 0.12, XLA deadlocks when a loop gets 32 calls ahead of devices that own over half of
+            its threads, so it is given more. False is faster on few cores, and safe for a loop that waits for its
+            results as it goes, as `rnn.train` does.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = jax.config.values["jax_num_cpu_devices"]
@@ -48,7 +49,8 @@ def use_all_cores(batch: int = 32, *, spare_threads: bool = True) -> int:
     jax.config.update("jax_num_cpu_devices", chosen if by_flag else count)
     if batch == 1:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-    devices = _start_jax(threads=max(cores, 2 * count) if spare_threads and count > 1 else None)
+    could_deadlock = count > 1 and cores < 2 * count and jax.__version_info__ < (0, 12)
+    devices = _start_jax(threads=2 * count if spare_threads and could_deadlock else None)
     if tuning.on_cpu():
         keep_freed_memory()
         _shared[:] = devices

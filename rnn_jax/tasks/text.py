@@ -15,7 +15,7 @@ import numpy as np
 from rnn_jax.data import Vocabulary, Windows, evaluation_windows, read_text
 from rnn_jax.data.files import normalise
 from rnn_jax.diagnostics.diagnose import Diagnosis
-from rnn_jax.errors import InputError
+from rnn_jax.errors import InputError, require_range
 from rnn_jax.models.language import LanguageModel
 from rnn_jax.tasks.network import build_layer, unroll_options
 from rnn_jax.tasks.settings import TextSettings
@@ -75,6 +75,7 @@ class TextRun(TaskRun):
         if (ids == 0).any():
             log.warning("%d of the prompt's tokens are not in the vocabulary and are passed over.", (ids == 0).sum())
         ids = ids[ids > 0] if ids.any() else np.maximum(self.vocabulary.encode("\n"), 1)
+        require_range("seed", seed, 0, 1 << 32)
         key = jax.random.key(seed)
         drawn = self.model.sample(
             self.params, key, ids.astype(np.int32), length, temperature=temperature, top_k=top_k, banned=(0,)

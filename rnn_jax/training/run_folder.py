@@ -56,7 +56,7 @@ class RunFolder:
         differences = differences or [
             f"--{name.replace('_', '-')} was {old['settings'].get(name)} and is now {value}"
             for name, value in json.loads(json.dumps(settings)).items()
-            if name not in FREE_SETTINGS and old["settings"].get(name) != value
+            if name not in FREE_SETTINGS and old["settings"].get(name, value) != value
         ]
         differences = differences or [
             f"its {name} has changed" for name in data | old["data"] if old["data"].get(name) != data.get(name)

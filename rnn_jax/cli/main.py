@@ -23,6 +23,9 @@ class _Messages(logging.Handler):
 
 
 def parse(arguments: list[str]) -> Any:
+    for flag in ("--target", "--inputs", "--missing"):  # the parser would keep only the last
+        if sum(argument.partition("=")[0] == flag for argument in arguments) > 1:
+            raise InputError(f"give {flag} once, with all its values: {flag} A B")
     for name, flags in COMMANDS.items():
         words = name.split()
         if arguments[: len(words)] == words:

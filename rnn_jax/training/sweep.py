@@ -56,7 +56,7 @@ class Sweep:
 
     def within_noise(self, row: Row) -> bool:
         """Whether Welch's t-test, at 5%, fails to tell the row from the best one."""
-        from scipy import stats  # comes with JAX
+        from scipy import stats
 
         if math.isnan(row.variance + self.best.variance) or not math.isfinite(row.median):
             return False

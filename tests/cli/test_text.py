@@ -70,6 +70,7 @@ def test_a_run_folder_never_chooses_code_to_import(cli):
         (f"{TRAIN} --cell nowhere:Cell", "cannot load"),
         (f"{TRAIN} --cell rnn --chrono 9", "does not apply"),
         (f"{TRAIN} --hidden 0", "hidden must be at least 1"),
+        ("train series a.txt --target a --target b", "--target once"),
         ("eval .", "not a run folder"),
         ("sweep text a.txt --grid rate=1", "The names are"),
     ],

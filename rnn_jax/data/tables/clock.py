@@ -21,10 +21,10 @@ def ticks(times: np.ndarray) -> Ticks:
     if times.dtype.kind == "M":
         days, months = times.astype("datetime64[D]"), times.astype("datetime64[M]")
         unit, values = "time", times.astype(np.int64)
-        if np.ptp(times - days) == 0 and (np.ptp(days - months) == 0 or _month_ends(days)):
+        if _constant(times - days) and (_constant(days - months) or _month_ends(days)):
             unit, values = "month", months.astype(np.int64)
         elif (
-            np.ptp(times - days) == 0
+            _constant(times - days)
             and len(days) > 10
             and np.is_busday(days).all()
             and np.median(np.abs(np.diff(days))) == DAY
@@ -33,6 +33,10 @@ def ticks(times: np.ndarray) -> Ticks:
     steps = np.abs(np.diff(values))
     sizes, counts = np.unique(steps[steps > 0], return_counts=True)
     return Ticks(unit, values, sizes[counts.argmax()] if sizes.size else 1)
+
+
+def _constant(values: np.ndarray) -> bool:
+    return bool((values == values[0]).all())
 
 
 def _month_ends(days: np.ndarray) -> bool:

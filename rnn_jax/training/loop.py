@@ -179,7 +179,7 @@ class _Loop:
                 record["validation_loss"] = float(self.validate(self.state.params))
             if self.steps_per_epoch and number % self.steps_per_epoch == 0:
                 record["epoch"] = {"number": number // self.steps_per_epoch} | {
-                    name: finite_mean(np.append(history.last(name, self.steps_per_epoch - 1), record[name]))
+                    name: finite_mean(np.r_[history.last(name, self.steps_per_epoch - 1), float(record[name])])
                     for name in ("loss", "grad_norm", "clipped")
                 }
             self.journal.add(record)

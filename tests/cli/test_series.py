@@ -7,7 +7,7 @@ import pytest
 
 
 def write_series(path, values, name="load", order=1):
-    days = np.datetime64("2020-01-01") + np.arange(len(values))
+    days = np.datetime64("2020-01-01") + np.arange(len(values)).astype("timedelta64[D]")
     path.write_text(
         f"date,{name}\n" + "".join([f"{day},{v:.4f}\n" for day, v in zip(days, values, strict=True)][::order])
     )

@@ -70,7 +70,7 @@ def _spread(mask: np.ndarray, leaf: np.ndarray) -> np.ndarray:
 
 def _sudden(sizes: np.ndarray) -> np.ndarray:
     """Whether the step before was of an ordinary size: an overflow builds up first."""
-    return np.append(0, sizes[:-1]) < 1e4
+    return np.append(True, sizes[:-1] < 1e4)
 
 
 def _in_loss(evidence: Evidence) -> Iterator[Finding]:

@@ -72,6 +72,12 @@ def test_the_fused_output_layer_equals_the_plain_one(x64, monkeypatch, classes):
     assert_close(actual, jax.jit(jax.value_and_grad(plain, (0, 1, 2)))(*arguments))
 
 
+def test_the_fused_output_layer_stays_finite_with_huge_logits():
+    hs, w = np.float32(1e12 * RNG.normal(size=(50, 64))), np.float32(RNG.normal(size=(9, 64)))
+    value, gradient = jax.value_and_grad(linear_cross_entropy)(hs, w, np.zeros(9), (hs @ w.T).argmax(-1))
+    assert np.isfinite(value) and np.isfinite(gradient).all()
+
+
 def test_the_fused_output_layer_never_holds_all_the_logits():
     shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in ((50, 40, 16), (50_000, 16), (50_000,))]
     gradient = jax.jit(jax.grad(rnn.losses.linear_cross_entropy, (0, 1, 2)))

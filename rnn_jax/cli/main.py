@@ -22,6 +22,18 @@ class _Messages(logging.Handler):
         print(record.getMessage(), file=sys.stderr)
 
 
+def _quiet_orbax() -> None:
+    """When a checkpoint fails, each of orbax's pending reads and writes prints a traceback. One message is enough."""
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.ERROR)
+
+
 def parse(arguments: list[str]) -> Any:
     for flag in ("--target", "--inputs", "--missing"):  # the parser would keep only the last
         if sum(argument.partition("=")[0] == flag for argument in arguments) > 1:
@@ -47,6 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("rnn_jax")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
+    _quiet_orbax()
     try:
         flags = parse(sys.argv[1:] if arguments is None else arguments)
         from rnn_jax.cli.commands import execute

@@ -77,7 +77,8 @@ def _forward(
         return (new_top, total * jnp.exp(top - new_top) + jnp.exp(z - new_top[None]).sum(0)), None
 
     z_label = jnp.sum(h * w.at[labels].get(mode="clip"), -1) + b.at[labels].get(mode="clip")
-    (top, total), _ = lax.scan(add_block, (z_label, jnp.zeros_like(z_label)), jnp.arange(blocks.block_count))
+    start = (jnp.full_like(z_label, jnp.finfo(z_label.dtype).min), jnp.zeros_like(z_label))
+    (top, total), _ = lax.scan(add_block, start, jnp.arange(blocks.block_count))
     return (top - z_label) + jnp.log(total), (h, blocks, top + jnp.log(total))
 
 

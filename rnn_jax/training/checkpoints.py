@@ -1,6 +1,7 @@
 """Checkpoints, written by orbax into one folder for each step."""
 
 import logging
+import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,7 +58,9 @@ def save_checkpoint(folder: Path, step: int, state: Tree, best_step: int | None)
         orbax.save(folder.absolute() / str(step), arrays, custom_metadata=metadata)
     except (OSError, ValueError) as error:  # tensorstore reports the system's errors as ValueError
         _remove_all_but(folder, saved_steps(folder))
-        reason = "the disk is full" if "No space left" in str(error) else str(error).splitlines()[0][:200]
+        system_error = re.search(r"OS error \d+: (?:E[A-Z]+ )?([^\]]+)", str(error))
+        reason = system_error[1] if system_error else str(error).splitlines()[0][:200]
+        reason = "the disk is full" if "No space left" in str(error) else reason
         raise InputError(
             f"cannot write a checkpoint to {folder}: {reason}. Earlier checkpoints are intact; make room and run the "
             "same command again"

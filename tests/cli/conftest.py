@@ -11,6 +11,7 @@ from rnn_jax.cli.main import main
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in `tmp_path`, in this process, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.unraisablehook", None)
     monkeypatch.setattr(rnn, "use_all_cores", lambda batch, spare_threads: 1)
     monkeypatch.setattr(commands, "_reuse_compiled_code", lambda: None)
     monkeypatch.setattr(logging.getLogger("rnn_jax"), "handlers", [])

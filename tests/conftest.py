@@ -13,9 +13,11 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def x64():
-    """Float64, and no silent broadcasting across ranks."""
+    """Float64, and no silent broadcasting across ranks. These tests check mathematics, so they compile quickly."""
+    jax.config.update("jax_disable_most_optimizations", True)
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True, scope="module")

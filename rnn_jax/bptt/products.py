@@ -11,7 +11,7 @@ from rnn_jax.bptt import tuning
 from rnn_jax.cells.base import Ops, Params, SplitCell, Terms
 from rnn_jax.trees import Tree, is_float
 
-# Without a barrier XLA folds a transpose into the product that reads it, and recomputes shared values in each fusion.
+# Without a barrier XLA folds a transpose or a concatenation into what reads it, where it is several times as slow.
 barrier = lax.optimization_barrier
 
 
@@ -74,10 +74,12 @@ class TunedOps(PlainOps):
     def weight_gradients(self, terms: Terms) -> Params:
         """left^T delta for each parameter. Terms that share their delta become one product."""
         groups: dict[int, list[str]] = {}
-        for name, (_, delta) in terms.items():
-            if name in self.params:
-                groups.setdefault(id(delta), []).append(name)
         gradients = {}
+        for name, (left, delta) in terms.items():
+            if left is not None and not is_float(left) and len(self.params[name]) > tuning.MAX_ONE_HOT:
+                gradients[name] = jax.ops.segment_sum(as_matrix(delta), left.reshape(-1), len(self.params[name]))
+            elif name in self.params:
+                groups.setdefault(id(delta), []).append(name)
         for names in groups.values():
             delta = as_matrix(terms[names[0]][1])
             lefts = [self._left(name, terms[name][0], len(delta)).astype(self.product_dtype) for name in names]

@@ -14,6 +14,7 @@ from rnn_jax.trees import Tree
 CHUNK_ROWS = 400  # enough for a product to reach its peak rate, and few enough to stay in the cache
 SINGLE_KERNEL_WEIGHTS = 1 << 16  # beyond this the product outweighs the dispatch
 SINGLE_KERNEL_STEPS = 32  # a shorter loop does not repay being traced twice
+MAX_ONE_HOT = 512  # with more ids than this, their rows' gradients are added up, not multiplied out
 MIN_ROWS_PER_DEVICE = 192  # over all steps: fewer do not repay the devices' meeting
 
 

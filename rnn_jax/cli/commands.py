@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def _reuse_compiled_code() -> None:
         except OSError:
             return  # a read-only home only costs time
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", 1 << 30)
+    # An entry that a kill or a full disk cut short is simply compiled again.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

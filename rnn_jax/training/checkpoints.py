@@ -1,6 +1,8 @@
 """Checkpoints, written by orbax into one folder for each step."""
 
+import errno
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
@@ -58,9 +60,9 @@ def save_checkpoint(folder: Path, step: int, state: Tree, best_step: int | None)
         orbax.save(folder.absolute() / str(step), arrays, custom_metadata=metadata)
     except (OSError, ValueError) as error:  # tensorstore reports the system's errors as ValueError
         _remove_all_but(folder, saved_steps(folder))
-        system_error = re.search(r"OS error \d+: (?:E[A-Z]+ )?([^\]]+)", str(error))
-        reason = system_error[1] if system_error else str(error).splitlines()[0][:200]
-        reason = "the disk is full" if "No space left" in str(error) else reason
+        wrapped = re.search(r"os_error_code='(\d+)'", str(error))
+        code = int(wrapped[1]) if wrapped else getattr(error, "errno", None)
+        reason = "the disk is full" if code == errno.ENOSPC else os.strerror(code) if code else str(error)[:200]
         raise InputError(
             f"cannot write a checkpoint to {folder}: {reason}. Earlier checkpoints are intact; make room and run the "
             "same command again"

@@ -144,11 +144,11 @@ def test_a_final_state_loss_reaches_inputs_and_a_learned_state(x64, gradient):
     assert all((g != 0).all() for g in floats(jax.grad(loss, (0, 1))(start, xs)))
 
 
-def test_integer_inputs_are_one_hot_vectors(x64):
-    cell, ids = CELLS["gru"], np.random.default_rng(0).integers(0, 3, (6, 2))
-    (result, gradients), (expected, dense) = (
-        values_and_gradients(cell, random_params(cell), xs) for xs in (ids, np.eye(3)[ids])
-    )
+@pytest.mark.parametrize("size", [3, 600])
+def test_integer_inputs_are_one_hot_vectors(x64, size):
+    cell, ids = CELLS["gru"], np.random.default_rng(0).integers(size - 3, size, (6, 2))
+    params = random_params(cell, size)
+    (result, gradients), (expected, dense) = (values_and_gradients(cell, params, xs) for xs in (ids, np.eye(size)[ids]))
     assert_close((result, gradients[0]), (expected, dense[0]))
 
 

@@ -91,7 +91,7 @@ def test_gate_summaries():
         (np.array([100.0, 2]), 0.5, 0, 1),
         1e-3,
     )
-    active = np.array([[[1.0, 0, 0]], [[0, 0, 5]]])
+    active = np.array([[[1.0, 0, 0]], [[0, 0, 5]]], np.float32)
     assert rnn.summarise_gate("relu", active, np.array([[True], [False]])).dead == pytest.approx(2 / 3)
 
 

@@ -5,7 +5,7 @@ import gzip
 import jax
 import numpy as np
 from matplotlib.figure import Figure
-from sources import arguments, fetch
+from sources import arguments
 
 import rnn_jax as rnn
 
@@ -14,7 +14,7 @@ rnn.use_all_cores()
 SIDE, FRAMES, WARM_UP = 32, 9, 2
 
 raw = np.frombuffer(
-    gzip.decompress(fetch("mnist/t10k-images-idx3-ubyte.gz", options.data).read_bytes()), np.uint8, offset=16
+    gzip.decompress(rnn.data.fetch("mnist/t10k-images-idx3-ubyte.gz", options.data).read_bytes()), np.uint8, offset=16
 )
 digits = raw.reshape(-1, 14, 2, 14, 2).mean((2, 4)) / 255
 

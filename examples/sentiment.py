@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from sources import arguments, fetch
+from sources import arguments
 
 import rnn_jax as rnn
 
@@ -10,7 +10,7 @@ options = arguments(__doc__, steps=1500)
 rnn.use_all_cores()
 
 parts = [
-    rnn.data.read_text(fetch(f"sst2/stsa.binary.{p}", options.data), "latin-1").strip().split("\n")
+    rnn.data.read_text(rnn.data.fetch(f"sst2/stsa.binary.{p}", options.data), "latin-1").strip().split("\n")
     for p in ("train", "dev", "test")
 ]
 words = rnn.data.Vocabulary.build(" ".join(line[2:] for line in parts[0]), "word")

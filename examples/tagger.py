@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from sources import arguments, fetch
+from sources import arguments
 
 import rnn_jax as rnn
 
@@ -12,7 +12,9 @@ rnn.use_all_cores()
 
 def sentences(part):
     for block in (
-        rnn.data.read_text(fetch(f"ud-ewt/en_ewt-ud-{part}.conllu", options.data), "utf-8").strip().split("\n\n")
+        rnn.data.read_text(rnn.data.fetch(f"ud-ewt/en_ewt-ud-{part}.conllu", options.data), "utf-8")
+        .strip()
+        .split("\n\n")
     ):
         yield [(row[1], row[3]) for row in (line.split("\t") for line in block.split("\n")) if row[0].isdigit()]
 

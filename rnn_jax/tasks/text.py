@@ -177,5 +177,4 @@ def _monitored(ids: np.ndarray) -> np.ndarray:
 
 
 def _score(model: LanguageModel, params: Tree, ids: np.ndarray) -> float:
-    rows = next(evaluation_windows(ids))["inputs"].shape[1]
-    return evaluate(model.loss, params, evaluation_windows(ids), model.initial_state((rows,)))
+    return evaluate(model.loss, params, evaluation_windows(ids), model.initial_state)

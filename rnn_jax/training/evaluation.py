@@ -11,15 +11,19 @@ from jax.sharding import PartitionSpec as P
 from rnn_jax.bptt.unroll import compiled
 from rnn_jax.losses import Loss
 from rnn_jax.losses.calling import LossFunction, call_loss
-from rnn_jax.training.parallel import choose_mesh
+from rnn_jax.training.parallel import choose_mesh, time_and_rows
 from rnn_jax.trees import Tree
 
 
 def evaluate(loss: LossFunction, params: Tree, batches: Iterable[Tree], state: Tree = None) -> float:
-    """The mean loss, weighted by `Loss.count`, without dropout. A given `state` is carried through the batches."""
+    """The mean loss, weighted by `Loss.count`, without dropout.
+
+    A given `state` is carried through the batches. It may be a function of the batch shape, like `model.initial_state`.
+    """
     batches, results = iter(batches), []
     if (first := next(batches, None)) is None:
         raise ValueError("there are no batches to evaluate")
+    state = state(time_and_rows(first)[1:]) if callable(state) else state
     in_training = not jax.sharding.get_abstract_mesh().empty
     if not in_training:
         params = jax.device_get(params)

@@ -1,5 +1,6 @@
 """One update of the parameters."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -57,13 +58,15 @@ class TrainStep:
     ) -> None:
         self.loss, self.settings, self.batch_axes = loss, settings, batch_axes
         self.fresh = jax.device_get(state)
-        self.optimizer = make_optimizer(settings, optimizer)
-        self.schedule = make_schedule(settings) if optimizer is None else None
-        self.jitted = jax.jit(self._step, donate_argnums=0, out_shardings=sharding)
+        # The peak rate enters the step as data, so that a sweep over rates finds its code in the compilation cache.
+        self.rate, unit = float(settings.peak_lr if optimizer is None else 1), dataclasses.replace(settings, lr=1.0)
+        self.optimizer = make_optimizer(unit, optimizer)
+        self.schedule = make_schedule(unit) if optimizer is None else None
+        self._jitted = jax.jit(self._step, donate_argnums=0, out_shardings=sharding)
         self.init = jax.jit(self._init, out_shardings=sharding)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
-        return self.jitted(state, batch)
+        return self._jitted(state, batch, self.rate)
 
     def read(self, metrics: StepMetrics, step: int, params: Tree) -> dict[str, Any]:
         """The metrics of step number `step`, counted from 1, as plain values."""
@@ -86,17 +89,17 @@ class TrainStep:
         counters = [jnp.zeros((), jnp.int32)] * 3
         return TrainState(params, self.optimizer.init(params), carried, key, *counters, jnp.ones((), jnp.float32))  # type: ignore[call-arg]
 
-    def _step(self, old: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
+    def _step(self, old: TrainState, batch: Tree, rate: Array) -> tuple[TrainState, StepMetrics]:
         settings = self.settings
         key = jax.random.fold_in(jax.random.wrap_key_data(old.key), old.step)
         result, gradients = loss_and_gradient(
             self.loss, old.params, batch, old.carried, key, settings.accumulate, self.batch_axes
         )
-        norm = global_norm(gradients)
+        norm, rate = global_norm(gradients), rate * old.lr_scale.astype(jnp.result_type(float))
 
         def update(params: Tree, optimizer: Tree) -> tuple[Tree, Tree, Array]:
             updates, new_optimizer = self.optimizer.update(gradients, optimizer, params, grad_norm=norm)
-            new = optax.apply_updates(params, jax.tree.map(lambda u: u * old.lr_scale.astype(u.dtype), updates))
+            new = optax.apply_updates(params, jax.tree.map(lambda u: u * rate.astype(u.dtype), updates))
             if self.schedule is not None and settings.clip:  # a finite gradient then gives a bounded update
                 return new, new_optimizer, jnp.array(True)
             finite = trees.all_finite((new, new_optimizer))
@@ -116,16 +119,18 @@ class TrainStep:
             updates=old.updates + good.astype(jnp.int32),
             bad_streak=jnp.where(good, 0, old.bad_streak + 1),
         )
-        return new, self._metrics(old, result, gradients, norm, good)
+        return new, self._metrics(old, result, gradients, norm, rate, good)
 
-    def _metrics(self, old: TrainState, result: Loss, gradients: Tree, norm: Array, good: Array) -> StepMetrics:
+    def _metrics(
+        self, old: TrainState, result: Loss, gradients: Tree, norm: Array, rate: Array, good: Array
+    ) -> StepMetrics:
         def statistics() -> Array:
             return jnp.array(list(gradient_statistics(gradients).values()), jnp.float32)
 
         size = norm
         if self.settings.clip_by == "value":
             size = jnp.array([jnp.abs(g).max(initial=0) for g in jax.tree.leaves(gradients)]).max()
-        lr = jnp.nan if self.schedule is None else self.schedule(old.updates) * old.lr_scale
+        lr = jnp.nan if self.schedule is None else self.schedule(old.updates) * rate
         clipped = size > (self.settings.clip or jnp.inf)
         scalars = jnp.stack([jnp.asarray(v, jnp.float32) for v in (result.value, norm, lr, clipped, ~good)])
         blank = functools.partial(jnp.zeros, jax.eval_shape(statistics).shape, jnp.float32)

@@ -80,7 +80,7 @@ jax.block_until_ready(params)
 def test_a_training_step_lowers_for_accelerators(cell):
     params, xs = random_params(cell), random_inputs(cell, 40, 1).astype(np.float32)
     step = rnn.TrainStep(lambda params, batch: total(rnn.unroll(cell, params, batch)), rnn.TrainSettings())
-    text = jax.export.export(step.jitted, platforms=["cuda", "tpu"])(
+    text = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(
         jax.eval_shape(step.init, params), xs
     ).mlir_module()
     assert "stablehlo.while" in text and "xla_cpu" not in text and "callback" not in text

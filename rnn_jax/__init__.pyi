@@ -44,9 +44,9 @@ from .tasks.series import train_series as train_series
 from .tasks.settings import SeriesSettings as SeriesSettings, TextSettings as TextSettings
 from .tasks.text import train_text as train_text
 from .training.evaluation import evaluate as evaluate
-from .training.loop import Diverged as Diverged, train as train
 from .training.optimizers import clip_by_global_norm as clip_by_global_norm, make_optimizer as make_optimizer
 from .training.settings import TrainSettings as TrainSettings
 from .training.step import TrainStep as TrainStep
 from .training.sweep import sweep as sweep
+from .training.train import Diverged as Diverged, train as train
 from .trees import count_parameters as count_parameters

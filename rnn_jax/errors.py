@@ -1,4 +1,4 @@
-"""The error for a user's mistake."""
+"""The error for a user's mistake, and the checks that raise or recognise errors."""
 
 import math
 
@@ -15,3 +15,7 @@ def require_range(name: str, value: float | None, low: float, high: float = math
     if high < math.inf:
         rule += f" and below {high:,.10g}"
     raise InputError(f"{name} must be {rule}, got {value}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()

@@ -51,7 +51,7 @@ def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def align(flags: Array, leaf: Array) -> Array:
+def align(flags: Any, leaf: Any) -> Array:
     """Append axes to `flags` so that it broadcasts against the leading axes of `leaf`."""
     if leaf.shape[: flags.ndim] != flags.shape:
         raise ValueError(f"expected an array whose shape starts with {flags.shape}, got shape {leaf.shape}")

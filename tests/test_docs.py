@@ -17,4 +17,6 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setattr(rnn, "use_all_cores", lambda: 1)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     assert blocks
+    if any("import torch" in block for block in blocks):
+        pytest.importorskip("torch")
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})

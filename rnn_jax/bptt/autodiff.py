@@ -35,10 +35,10 @@ def autodiff_scan(
         return state, (y, entering, state) if method.record else y
 
     def recomputing(size: int, params: Tree, rows: Rows, steps: Steps) -> tuple[Tree, Tree]:
-        chunk = jax.checkpoint(functools.partial(lax.scan, step), prevent_cse=False)
+        chunk = jax.checkpoint(functools.partial(method.scan, step), prevent_cse=False)
         state, ys = lax.scan(chunk, rows.state, split_time(steps, size))
         return state, merge_time(ys)
 
     if method.checkpoint is None or not steps.length:
-        return lax.scan(step, rows.state, steps)
+        return method.scan(step, rows.state, steps)
     return in_whole_chunks(lambda size: functools.partial(recomputing, size), method.checkpoint, params, rows, steps)

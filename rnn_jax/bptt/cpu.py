@@ -3,11 +3,12 @@
 import ctypes
 import os
 import platform
+import re
 from typing import Any
 
 import jax
 
-from rnn_jax.bptt import tuning
+from rnn_jax import backend
 
 MIN_ROWS_PER_CORE = 8
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from malloc.h
@@ -35,23 +36,24 @@ def use_all_cores(batch: int = 32, *, spare_threads: bool = True) -> int:
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = jax.config.values["jax_num_cpu_devices"]
+    if chosen <= 0 and (flag := re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))):
+        chosen = int(flag[1])
     count = chosen if chosen > 0 else max(1, min(cores, batch // MIN_ROWS_PER_CORE))
     try:
         jax.config.update("jax_num_cpu_devices", count + 1)  # any change is refused once JAX has started
     except RuntimeError as error:
-        if tuning.on_cpu() and not _shared and count > jax.local_device_count():
+        if backend.on_cpu() and not _shared and count > jax.local_device_count():
             raise RuntimeError(
                 "JAX has already started with one CPU device. Call rnn.use_all_cores() before the first array or key "
                 "is made (in a notebook, restart the kernel)."
             ) from error
         return jax.local_device_count()
-    by_flag = "device_count" in os.environ.get("XLA_FLAGS", "")
-    jax.config.update("jax_num_cpu_devices", chosen if by_flag else count)
+    jax.config.update("jax_num_cpu_devices", count)
     if batch == 1:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     could_deadlock = count > 1 and cores < 2 * count and jax.__version_info__ < (0, 12)
     devices = _start_jax(threads=2 * count if spare_threads and could_deadlock else None)
-    if tuning.on_cpu():
+    if backend.on_cpu():
         keep_freed_memory()
         _shared[:] = devices
     return len(devices)

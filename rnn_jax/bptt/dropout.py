@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from rnn_jax.cells.base import Params, SplitCell
+from rnn_jax.cells.base import SplitCell
+from rnn_jax.cells.ops import Params
 from rnn_jax.trees import is_float
 
 

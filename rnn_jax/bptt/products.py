@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rnn_jax import backend
 from rnn_jax.bptt import tuning
-from rnn_jax.cells.base import Ops, Params, SplitCell, Terms
+from rnn_jax.cells.base import SplitCell, Terms
+from rnn_jax.cells.ops import Ops, Params
 from rnn_jax.trees import Tree, is_float
 
 # Without a barrier XLA folds a transpose or a concatenation into what reads it, where it is several times as slow.
@@ -48,10 +50,10 @@ class TunedOps(PlainOps):
         self.transposes = {name: barrier(matrix.T) for name, matrix in self.matrices.items()}
 
     def once(self, values: Tree) -> Tree:
-        return jax.tree.map(barrier, values) if tuning.on_cpu() else values
+        return jax.tree.map(barrier, values) if backend.on_cpu() else values
 
     def beside(self, value: Array, spent: Array) -> tuple[Array, Array]:
-        if self.saving or not tuning.on_cpu():
+        if self.saving or not backend.on_cpu():
             return super().beside(value, spent)
         # When nothing is saved, only a write in place keeps XLA from chaining several tanh in one slow kernel.
         size = value.shape[-1]

@@ -1,6 +1,7 @@
 """What the engine asks of cells and layers, and what it hands to them."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -50,7 +51,12 @@ class Method:
     checkpoint: int | None = None
     rescale: Rescale | None = None
     product_dtype: Any = None
+    loop_unroll: int = 1
     record: bool = False
+
+    def scan(self, step: Callable, carry: Tree, steps: Tree, reverse: bool = False) -> tuple[Tree, Tree]:
+        """The loop over single steps."""
+        return jax.lax.scan(step, carry, steps, reverse=reverse, unroll=self.loop_unroll or 1)
 
 
 @jax.tree_util.register_dataclass

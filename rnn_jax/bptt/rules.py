@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.products import TunedOps
@@ -37,7 +37,7 @@ class SplitRule:
     ) -> None:
         self.cell, self.params = cell, params
         self.ops = TunedOps(cell, params, rows.noise, method.product_dtype, saving)
-        self.loop: Callable = single_kernel_scan if single_kernel else lax.scan
+        self.loop: Callable = single_kernel_scan if single_kernel else method.scan
 
     def project(self, xs: Array) -> Array:
         return self.ops.project(xs)
@@ -72,9 +72,8 @@ class SplitRule:
 class VjpRule:
     """Any cell with a `step`. Only the state is saved, and each step is recomputed going back."""
 
-    def __init__(self, cell: Cell, params: Tree) -> None:
-        self.cell, self.params = cell, params
-        self.loop: Callable = lax.scan
+    def __init__(self, cell: Cell, params: Tree, method: Method) -> None:
+        self.cell, self.params, self.loop = cell, params, method.scan
 
     def project(self, xs: Tree) -> Tree:
         return xs
@@ -105,5 +104,5 @@ def rule_for(cell: Cell, params: Tree, rows: Rows, method: Method, single_kernel
     return (
         SplitRule(cell, params, rows, method, single_kernel, saving)
         if isinstance(cell, SplitCell)
-        else VjpRule(cell, params)
+        else VjpRule(cell, params, method)
     )

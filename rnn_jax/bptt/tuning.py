@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from rnn_jax import backend
 from rnn_jax.bptt import single_kernel
 from rnn_jax.bptt.protocols import Cell, Method
 from rnn_jax.bptt.sequence import Steps
@@ -18,13 +19,9 @@ MAX_ONE_HOT = 512  # with more ids than this, their rows' gradients are added up
 MIN_ROWS_PER_DEVICE = 192  # over all steps: fewer do not repay the devices' meeting
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def chunk_size(cell: Cell, state: Tree, length: int) -> int:
     """The steps in a chunk: a divisor of the length, if there is one near the best size."""
-    if not (on_cpu() and isinstance(cell, SplitCell)):
+    if not (backend.on_cpu() and isinstance(cell, SplitCell)):
         return length
     # Each chunk passes over the weight gradients once, so a wide layer needs more rows to pay for that.
     rows = max(CHUNK_ROWS, 2 * cell.hidden_size)
@@ -36,7 +33,7 @@ def chunk_size(cell: Cell, state: Tree, length: int) -> int:
 
 
 def suits_single_kernel(cell: Cell, params: Tree, state: Tree, steps: Steps, method: Method) -> bool:
-    if not (single_kernel.WORTHWHILE and on_cpu() and isinstance(cell, SplitCell) and "w_h" in params):
+    if not (single_kernel.WORTHWHILE and backend.on_cpu() and isinstance(cell, SplitCell) and "w_h" in params):
         return False
     one_small_row = state.h.size == cell.hidden_size and params["w_h"].size <= SINGLE_KERNEL_WEIGHTS
     plain = state.h.dtype == jnp.float32 and method.product_dtype is None and jax.typeof(state.h).sharding.mesh.empty

@@ -1,8 +1,6 @@
 """The engine's public entry points."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -10,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax import trees
+from rnn_jax.backend import compiled
 from rnn_jax.bptt.checks import check_options, check_state, leading_shape
 from rnn_jax.bptt.dispatch import run_layer
 from rnn_jax.bptt.hooks import Rescale
@@ -33,6 +32,7 @@ def unroll(
     restart: Tree = None,
     rescale: Rescale | None = None,
     product_dtype: Any = None,
+    loop_unroll: int = 1,
 ) -> tuple[Tree, Tree]:
     """Run a cell or layer over `xs` [time, *batch, features]. Returns the final state and the outputs.
 
@@ -48,9 +48,11 @@ def unroll(
         restart: the state that a reset restarts from; by default `cell.initial_state`.
         rescale: clip or normalise the state's gradient at every step.
         product_dtype: such as "bfloat16", for the operands of a built-in cell's products. Sums keep their dtype.
+        loop_unroll: steps in one pass of the compiled loop, as `lax.scan`'s `unroll`. It changes only the speed.
     """
     options = {"state": state, "mask": mask, "reset": reset, "key": key, "restart": restart, "truncate": truncate}
-    options |= {"gradient": gradient, "checkpoint": checkpoint, "rescale": rescale, "product_dtype": product_dtype}
+    options |= {"gradient": gradient, "checkpoint": checkpoint, "rescale": rescale}
+    options |= {"product_dtype": product_dtype, "loop_unroll": loop_unroll}
     if (watching := watcher()) is not None:
         return watching.unrolled(cell, params, xs, options)
     return run(cell, params, xs, **options)[:2]
@@ -79,25 +81,13 @@ def run(
 ) -> Result:
     """`unroll` with what diagnostics add: a `probe` (see `Call`), any `cut` (see `Timeline`) and `record`."""
     method = Method(**choices)
-    check_options(layer, method.gradient, truncate=truncate, checkpoint=method.checkpoint)
+    check_options(
+        layer, method.gradient, truncate=truncate, checkpoint=method.checkpoint, loop_unroll=method.loop_unroll
+    )
     if method.product_dtype is not None:
         method = dataclasses.replace(method, product_dtype=jnp.dtype(method.product_dtype))
     timeline = Timeline(*(jnp.asarray(v) if isinstance(v, list | tuple) else v for v in (mask, reset, cut)))
     return compiled(_run, layer, method, truncate)(params, xs, state, restart, probe, timeline, key)
-
-
-def compiled(function: Callable, *static: Any) -> Callable:
-    """`function` with its first arguments fixed, jitted. An unhashable cell works too, but is compiled anew."""
-    try:
-        hash(static)
-    except TypeError:
-        return jax.jit(functools.partial(function, *static))
-    return functools.partial(_jit(function, len(static)), *static)
-
-
-@functools.cache
-def _jit(function: Callable, static_count: int) -> Callable:
-    return jax.jit(function, static_argnums=tuple(range(static_count)))
 
 
 def _run(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, Ops, Params, SplitCell, Terms
+from rnn_jax.cells.base import Deltas, SplitCell, Terms
+from rnn_jax.cells.ops import Ops, Params
 from rnn_jax.errors import require_range
 
 

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.cells.base import Params
 from rnn_jax.cells.lstm import LSTM
+from rnn_jax.cells.ops import Params
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, HiddenState, Ops, Params, SplitCell, Terms, sigmoid
+from rnn_jax.cells.base import Deltas, HiddenState, SplitCell, Terms
+from rnn_jax.cells.ops import Ops, Params, sigmoid
 from rnn_jax.initializers import Chrono
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rnn_jax.cells.base import Deltas, Ops, Params, Terms, along_rows
+from rnn_jax.cells.base import Deltas, Terms
 from rnn_jax.cells.lstm import LSTM, Gates, LSTMState
+from rnn_jax.cells.ops import Ops, Params, along_rows
 
 EPSILON = 1e-5
 

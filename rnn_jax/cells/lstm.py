@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, Ops, Params, SplitCell, along_rows
+from rnn_jax.cells.base import Deltas, SplitCell
+from rnn_jax.cells.ops import Ops, Params, along_rows
 from rnn_jax.initializers import Chrono
 
 

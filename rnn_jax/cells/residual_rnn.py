@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, HiddenState, Ops, Params, SplitCell, Terms
+from rnn_jax.cells.base import Deltas, HiddenState, SplitCell, Terms
+from rnn_jax.cells.ops import Ops, Params
 
 
 @dataclass(frozen=True)

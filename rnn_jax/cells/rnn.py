@@ -6,7 +6,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.cells.base import Deltas, HiddenState, Ops, Params, SplitCell
+from rnn_jax.cells.base import Deltas, HiddenState, SplitCell
+from rnn_jax.cells.ops import Ops, Params
 
 NEGATIVE_SLOPES = {"relu": 0.0, "leaky_relu": 0.01}
 

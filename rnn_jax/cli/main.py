@@ -10,7 +10,7 @@ from typing import Any
 import tyro
 
 from rnn_jax.cli.flags import COMMANDS
-from rnn_jax.errors import InputError
+from rnn_jax.errors import InputError, is_out_of_memory
 
 OUT_OF_MEMORY = "out of memory. Use --checkpoint 16, a shorter --window, a smaller --batch, or --accumulate 4"
 
@@ -73,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
         raise SystemExit(1) from None
     except (InputError, OSError) as error:
         raise SystemExit(f"rnn-jax: {error}") from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+    except Exception as error:
+        if is_out_of_memory(error):
             raise SystemExit(f"rnn-jax: {OUT_OF_MEMORY}") from None
         raise

@@ -19,7 +19,7 @@ def fetch(name: str, folder: str | Path | None = None) -> Path:
         raise InputError(f"there is no data set file {name!r}; there are {', '.join(downloads.registry)}")
     try:
         return Path(downloads.fetch(name))
-    except OSError as error:
+    except (OSError, ValueError) as error:  # a wrong hash is a ValueError
         raise InputError(
             f"cannot download {downloads.get_url(name)}: {error}. Give a folder that holds {name} instead"
         ) from error

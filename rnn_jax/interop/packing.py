@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rnn_jax.cells.base import Params, SplitCell
+from rnn_jax.cells.base import SplitCell
 from rnn_jax.cells.gru import GRU
+from rnn_jax.cells.ops import Params
 
 
 def pack(cell: SplitCell, w_x: Any, w_h: Any, b_x: Any = None, b_h: Any = None) -> Params:

@@ -1,8 +1,9 @@
-"""PyTorch's nn.RNN, nn.LSTM and nn.GRU. They pack their gates in our order."""
+"""PyTorch's nn.RNN, nn.LSTM and nn.GRU, which pack their gates in our order, and the layers around them."""
 
 import warnings
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from rnn_jax.bptt.protocols import Layer
@@ -12,6 +13,7 @@ from rnn_jax.cells.lstm import LSTM
 from rnn_jax.cells.rnn import RNN
 from rnn_jax.interop.packing import pack, refuse
 from rnn_jax.layers.bidirectional import Bidirectional
+from rnn_jax.layers.pointwise import Embedding, Linear
 from rnn_jax.layers.stack import Stack
 from rnn_jax.trees import Tree
 
@@ -19,26 +21,56 @@ CELLS: dict[str, type[SplitCell]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU}
 DIRECTIONS = ("", "_reverse")
 
 
-def from_torch(module: Any) -> tuple[Stack, Tree]:
-    """A `Stack` with one entry for each of the module's layers, and a copy of its weights."""
+def from_torch(module: Any) -> tuple[Any, Tree]:
+    """A layer that computes the same, with a copy of the weights.
+
+    A recurrent module gives a `Stack` of its layers. A list, such as `[model.embedding, model.lstm, model.head]`,
+    gives a `Stack` of its members.
+    """
     import torch
 
-    name = next((name for name in CELLS if isinstance(module, getattr(torch.nn, name))), None)
+    if isinstance(module, list | tuple):
+        layers, params = zip(*map(from_torch, module), strict=True)
+        return Stack(layers), params
+    name = next((name for name in (*CELLS, "Embedding", "Linear") if isinstance(module, getattr(torch.nn, name))), None)
     if name is None:
-        raise TypeError(f"expected a torch.nn.RNN, LSTM or GRU, got {type(module).__name__}")
-    own_forward = type(module).forward is not getattr(torch.nn, name).forward
-    refuse("PyTorch", {"has a projection (proj_size)": module.proj_size, "overrides forward": own_forward})
+        raise TypeError(
+            f"expected a torch.nn.RNN, LSTM, GRU, Embedding or Linear, got {type(module).__name__}. For a whole model, "
+            "give a list of those layers in the order in which it calls them"
+        )
+    reasons = {
+        "has a projection (proj_size)": getattr(module, "proj_size", 0),
+        "renormalises its vectors (max_norm)": getattr(module, "max_norm", None),
+        "overrides forward": type(module).forward is not getattr(torch.nn, name).forward,
+    }
+    refuse("PyTorch", reasons)
+    if name == "Embedding":
+        return Embedding(module.embedding_dim), {"table": jnp.asarray(_array(module.weight))}
+    if name == "Linear":
+        w = jnp.asarray(_array(module.weight).T)
+        b = jnp.zeros_like(w[0]) if module.bias is None else jnp.asarray(_array(module.bias))
+        return Linear(module.out_features), {"w": w, "b": b}
+    return _recurrent(module, name)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    """A copy, in float32 at least."""
+    import torch
+
+    return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).numpy()
+
+
+def _recurrent(module: Any, name: str) -> tuple[Stack, Tree]:
     if module.batch_first:
         warnings.warn(
-            "the module is batch_first, but rnn_jax takes [time, batch, features]: swap the axes", stacklevel=2
+            "the module is batch_first, but rnn_jax takes [time, batch, features]: swap the axes", stacklevel=3
         )
     options = {"activation": module.nonlinearity} if name == "RNN" else {}
     cell = CELLS[name](module.hidden_size, bias=module.bias, **options)
 
     def weights(suffix: str) -> Tree:
         names = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * module.bias
-        tensors = [getattr(module, name + suffix).detach().cpu() for name in names]
-        return pack(cell, *(t.to(torch.promote_types(t.dtype, torch.float32)).numpy().T for t in tensors))
+        return pack(cell, *(_array(getattr(module, name + suffix)).T for name in names))
 
     params = tuple(
         tuple(weights(f"_l{index}{direction}") for direction in DIRECTIONS)

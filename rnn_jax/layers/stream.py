@@ -5,9 +5,10 @@ from typing import Any
 import jax
 
 from rnn_jax import trees
+from rnn_jax.backend import compiled
 from rnn_jax.bptt.protocols import Cell
 from rnn_jax.bptt.states import reset_state
-from rnn_jax.bptt.unroll import compiled, unroll
+from rnn_jax.bptt.unroll import unroll
 from rnn_jax.layers.bidirectional import reads_ahead
 from rnn_jax.trees import Tree
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from rnn_jax import trees
+from rnn_jax import backend, trees
 from rnn_jax.losses.basic import Reduction, checked_mask, poison_bad_labels, reduce_steps
 
 CPU_BLOCK_LOGITS = 1 << 20  # a block stays in the cache
@@ -49,7 +49,7 @@ class _Blocks(NamedTuple):
 
     @property
     def block_count(self) -> int:
-        logits = CPU_BLOCK_LOGITS if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK_LOGITS
+        logits = CPU_BLOCK_LOGITS if backend.on_cpu() else ACCELERATOR_BLOCK_LOGITS
         return math.ceil(len(self.w) / max(MIN_BLOCK_CLASSES, logits // max(1, len(self.labels))))
 
     def logits(self, index: Array) -> tuple[Array, Array, Array, Array]:

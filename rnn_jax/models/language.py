@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from rnn_jax import trees
+from rnn_jax.backend import compiled
 from rnn_jax.bptt.dispatch import is_split
 from rnn_jax.bptt.dropout import dropout, split_key
 from rnn_jax.bptt.protocols import Layer
-from rnn_jax.bptt.unroll import compiled, unroll
-from rnn_jax.cells.base import along_rows, take_rows
+from rnn_jax.bptt.unroll import unroll
+from rnn_jax.cells.ops import along_rows, take_rows
 from rnn_jax.errors import InputError, require_range
 from rnn_jax.initializers import Constant, Gaussian, LabelPrior, Uniform
 from rnn_jax.layers.bidirectional import reads_ahead

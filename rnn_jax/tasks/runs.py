@@ -10,9 +10,9 @@ import numpy as np
 
 from rnn_jax.diagnostics.diagnose import Diagnosis
 from rnn_jax.errors import InputError
-from rnn_jax.tasks.series import SeriesRun
+from rnn_jax.tasks.series_run import SeriesRun
 from rnn_jax.tasks.settings import NetworkSettings
-from rnn_jax.tasks.text import TextRun
+from rnn_jax.tasks.text_run import TextRun
 from rnn_jax.training.checkpoints import stored_checkpoint
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.settings import FREE_SETTINGS

@@ -1,87 +1,28 @@
-"""A language model, from a text file to a run folder and back."""
+"""Training a language model, from a text file to a run folder."""
 
-import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from rnn_jax.data import Vocabulary, Windows, evaluation_windows, read_text
-from rnn_jax.data.files import normalise
-from rnn_jax.diagnostics.diagnose import Diagnosis
-from rnn_jax.errors import InputError, require_range
-from rnn_jax.models.language import LanguageModel
-from rnn_jax.tasks.network import build_layer, unroll_options
+from rnn_jax.data import Vocabulary, Windows, read_text
+from rnn_jax.errors import InputError
+from rnn_jax.tasks.network import unroll_options
 from rnn_jax.tasks.settings import TextSettings
-from rnn_jax.tasks.task_run import HELD_OUT, TaskRun, stored_settings
-from rnn_jax.training.evaluation import evaluate
+from rnn_jax.tasks.task_run import HELD_OUT
+from rnn_jax.tasks.text_run import VOCABULARY, TextRun, build_model, score_tokens
 from rnn_jax.training.journal import Contents
-from rnn_jax.training.loop import train
 from rnn_jax.training.run_folder import RunFolder
-from rnn_jax.trees import Tree, fingerprint
+from rnn_jax.training.train import train
+from rnn_jax.trees import fingerprint
 
-VOCABULARY = "vocabulary.json"
-DIAGNOSED_TOKENS, MIN_DIAGNOSED_STEPS = 4096, 128
 MONITORED_PIECES, PIECE_TOKENS = 32, 1024  # of the validation part, scored during training
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TextRun(TaskRun):
-    """A trained language model. `held_out` has the ids of the "validation" part, and of the "test" part if given."""
-
-    model: LanguageModel
-    settings: TextSettings
-    vocabulary: Vocabulary
-    held_out: dict[str, np.ndarray]
-
-    @classmethod
-    def load(cls, folder: RunFolder, cell: str | None = None, best: bool | None = None) -> "TextRun":
-        settings = stored_settings(folder, "text", TextSettings, cell)
-        vocabulary = Vocabulary(tuple(folder.read_json(VOCABULARY)), settings.unit)
-        model, held_out = _build_model(settings, vocabulary), folder.read_arrays(HELD_OUT)
-        restored = cls.restore(folder, model.init, bool(best))
-        return cls(model=model, settings=settings, vocabulary=vocabulary, held_out=held_out, **restored)
-
-    def evaluate(
-        self, file: str | Path | None = None, *, part: str = "validation", encoding: str | None = None
-    ) -> dict:
-        """The loss in nats a token, on a file or on a held-out part."""
-        ids = self.part(part) if file is None else self.vocabulary.encode(read_text(file, encoding))
-        loss = _score(self.model, self.params, ids)
-        counts = {"tokens": len(ids) - 1, "unknown_tokens": int((ids == 0).sum())}
-        return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf} | self.steps | counts
-
-    def diagnose(self) -> Diagnosis:
-        """On validation sequences that are longer than the window, so that what the window cuts off shows."""
-        ids, window = self.held_out["validation"], self.settings.window
-        length = max(1, min(max(2 * window, MIN_DIAGNOSED_STEPS), len(ids) - 2))
-        batch = Windows(ids, max(1, min(DIAGNOSED_TOKENS, len(ids) // 2) // length), length)(0)
-        diagnosis = self.diagnose_on(self.model.loss, batch, window=window)
-        return dataclasses.replace(diagnosis, labels=tuple(self.vocabulary.tokens[k] for k in ids[:length]))
-
-    def sample(
-        self, prompt: str = "", length: int = 300, *, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
-    ) -> str:
-        """The prompt and `length` more tokens. Tokens of the prompt that the model never saw are passed over."""
-        ids = self.vocabulary.encode(normalise(prompt))
-        if (ids == 0).any():
-            log.warning("%d of the prompt's tokens are not in the vocabulary and are passed over.", (ids == 0).sum())
-        ids = ids[ids > 0] if ids.any() else np.maximum(self.vocabulary.encode("\n"), 1)
-        require_range("seed", seed, 0, 1 << 32)
-        key = jax.random.key(seed)
-        drawn = self.model.sample(
-            self.params, key, ids.astype(np.int32), length, temperature=temperature, top_k=top_k, banned=(0,)
-        )
-        gap = " " if self.vocabulary.unit == "word" and prompt[-1:].strip() else ""
-        return prompt + gap + self.vocabulary.decode(np.asarray(drawn))
 
 
 def train_text(
@@ -106,7 +47,7 @@ def train_text(
     vocabulary, parts = _read_parts(file, {"validation": validation, "test": test}, encoding, settings, parent)
     tokens = parts.pop("training")
     windows = Windows(tokens, settings.batch, settings.window)
-    model = _build_model(settings, vocabulary)
+    model = build_model(settings, vocabulary)
     data = {f"{name} text": fingerprint(ids) for name, ids in (parts | {"training": tokens}).items()}
     data["vocabulary"] = fingerprint(np.frombuffer("\0".join(vocabulary.tokens).encode(errors="replace"), np.uint8))
     if parent is None:
@@ -120,7 +61,7 @@ def train_text(
         windows,
         settings,
         state=model.initial_state((settings.batch,)),
-        validate=lambda params: _score(model, params, _monitored(parts["validation"])),
+        validate=lambda params: score_tokens(model, params, _monitored(parts["validation"])),
         out=out,
         callback=callback,
         contents=Contents("text", data, {VOCABULARY: vocabulary.tokens, HELD_OUT: parts}),
@@ -163,18 +104,9 @@ def _python_documentation() -> str:
     return "\n".join(topics.values())
 
 
-def _build_model(settings: TextSettings, vocabulary: Vocabulary) -> LanguageModel:
-    size = settings.hidden if settings.tied else settings.embedding
-    return LanguageModel(len(vocabulary), build_layer(settings), size, dropout=settings.dropout, tied=settings.tied)
-
-
 def _monitored(ids: np.ndarray) -> np.ndarray:
     """Pieces spread evenly over a long text, so that validating costs the same whatever its length."""
     if len(ids) <= MONITORED_PIECES * PIECE_TOKENS + 1:
         return ids
     starts = np.linspace(0, len(ids) - PIECE_TOKENS - 1, MONITORED_PIECES).astype(int)
     return np.append(ids[starts[:, None] + np.arange(PIECE_TOKENS)], ids[-1])
-
-
-def _score(model: LanguageModel, params: Tree, ids: np.ndarray) -> float:
-    return evaluate(model.loss, params, evaluation_windows(ids), model.initial_state)

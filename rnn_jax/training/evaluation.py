@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from rnn_jax.bptt.unroll import compiled
+from rnn_jax.backend import compiled
 from rnn_jax.losses import Loss
 from rnn_jax.losses.calling import LossFunction, call_loss
 from rnn_jax.training.parallel import choose_mesh, time_and_rows

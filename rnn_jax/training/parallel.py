@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
-from rnn_jax import trees
+from rnn_jax import backend, trees
 from rnn_jax.bptt import tuning
 from rnn_jax.bptt.devices import BATCH_AXIS, batch_mesh
 from rnn_jax.errors import InputError
@@ -29,7 +29,7 @@ def choose_mesh(devices: int | None, params: Tree, batch: Tree) -> Mesh:
         return batch_mesh(available)
     if devices is not None and devices > len(available):
         raise InputError(f"--devices is {devices}, but JAX has {len(available)}")
-    if devices is None and tuning.on_cpu():
+    if devices is None and backend.on_cpu():
         length, rows = time_and_rows(batch)
         # Each device repeats the optimiser's work, so all the parameters count, as a square layer of this width.
         width = math.sqrt(trees.count_parameters(params) / 4)
@@ -51,7 +51,4 @@ def on_any_process(mesh: Mesh, *flags: bool) -> list[bool]:
 
 
 def describe_devices(mesh: Mesh) -> str:
-    precision = jax.config.values["jax_default_matmul_precision"] or (
-        "float32" if tuning.on_cpu() else "the device's default"
-    )
-    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}, matmul precision {precision}"
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}, matmul precision {backend.matmul_precision()}"

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal or in a notebook, and plain lines when piped."""
 
+import logging
 import time
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rnn_jax.diagnostics.history import History, finite_mean
 
 BAR_SECONDS, LINE_SECONDS = 0.25, 5.0
+
+log = logging.getLogger(__name__)
 
 
 class ProgressDisplay:
@@ -31,6 +34,12 @@ class ProgressDisplay:
     def __exit__(self, *_: Any) -> None:
         if not self.bar.disable:
             self.bar.stop()
+
+    def say(self, message: str) -> None:
+        """Shown with the progress, and logged when that is off."""
+        if self.console.quiet:
+            log.info("%s", message)
+        self.console.print(message, markup=False)
 
     def update(self, history: History, tokens: int) -> None:
         now, step = time.monotonic(), len(history)

@@ -15,8 +15,8 @@ import numpy as np
 
 from rnn_jax.diagnostics.history import without_nan
 from rnn_jax.errors import InputError, require_range
-from rnn_jax.training.loop import Diverged
 from rnn_jax.training.run_folder import RunFolder
+from rnn_jax.training.train import Diverged
 
 MAX_MEMBERS = 10_000
 RESULTS = "results.json"

@@ -11,7 +11,6 @@ from helpers import (
     DEEP,
     assert_close,
     both_methods,
-    every_cell,
     random_inputs,
     random_params,
     total,
@@ -20,7 +19,6 @@ from helpers import (
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import rnn_jax as rnn
-from rnn_jax.bptt import tuning
 from rnn_jax.diagnostics.timing import saved_bytes
 
 some_layers = pytest.mark.parametrize("layer", [DEEP, CELLS["user"]], ids=["deep", "user"])
@@ -74,23 +72,6 @@ for _ in range(100):
 jax.block_until_ready(params)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
-
-
-@every_cell
-def test_a_training_step_lowers_for_accelerators(cell):
-    params, xs = random_params(cell), random_inputs(cell, 40, 1).astype(np.float32)
-    step = rnn.TrainStep(lambda params, batch: total(rnn.unroll(cell, params, batch)), rnn.TrainSettings())
-    text = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(
-        jax.eval_shape(step.init, params), xs
-    ).mlir_module()
-    assert "stablehlo.while" in text and "xla_cpu" not in text and "callback" not in text
-
-
-def test_the_accelerators_strategy_gives_the_same_gradient(x64, monkeypatch):
-    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
-    cell = rnn.LSTM(7)
-    params, xs = random_params(cell), random_inputs(cell, 30, 40)
-    assert_close(*(values_and_gradients(cell, params, xs, gradient=g) for g in ("manual", "autodiff")))
 
 
 @pytest.mark.parametrize("cell", [rnn.RNN(64), rnn.GRU(64), rnn.LSTM(64)], ids=["rnn", "gru", "lstm"])

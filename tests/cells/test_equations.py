@@ -85,7 +85,7 @@ def test_gru_conventions(reset_after, bias, expected):
 @pytest.mark.parametrize("cell", [rnn.LSTM(96), rnn.RNN(96)], ids=["lstm", "rnn"])
 def test_float32_gradient_past_32768_rows(cell):
     """Some releases of XLA miscompute fused products and sums at this size, so the oracle is not JAX."""
-    import torch
+    torch = pytest.importorskip("torch")
 
     params, xs = random_params(cell, 8, scale=0.1), random_inputs(cell, 2, 33_000, size=8).astype(np.float32)
     gradients = jax.jit(jax.grad(lambda p: rnn.unroll(cell, p, xs)[1].mean()))(params)

@@ -123,3 +123,16 @@ def test_a_stored_run_of_format_1_opens_whole(cli, tmp_path):
     description.write_text(description.read_text().replace('"rnn_jax_format": 1', '"rnn_jax_format": 99'))
     with pytest.raises(SystemExit, match="upgrade"):
         cli("eval run")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [MemoryError(), ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), RuntimeError("Out of memory")],
+)
+def test_running_out_of_memory_gets_one_message(cli, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(rnn, "train_text", fail)
+    with pytest.raises(SystemExit, match=r"--checkpoint.*shorter --window.*smaller --batch"):
+        cli(TRAIN)

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from helpers import DEEP, assert_close, both_methods, random_params, total, values_and_gradients
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnn_jax as rnn
+
+torch = pytest.importorskip("torch")
 
 MODULES = {
     "lstm": lambda: torch.nn.LSTM(3, 4, num_layers=2, bidirectional=True),
@@ -26,8 +26,8 @@ def test_packed_sequences(x64, make, gradient):
     module, lengths = make().double(), [3, 6, 1]
     net, params = rnn.interop.from_torch(module)
     xs = torch.randn(6, 3, 3, dtype=torch.float64, requires_grad=True)
-    packed, final = module(pack_padded_sequence(xs, lengths, enforce_sorted=False))
-    ys, final = pad_packed_sequence(packed)[0], final if isinstance(final, tuple) else (final,)
+    packed, final = module(torch.nn.utils.rnn.pack_padded_sequence(xs, lengths, enforce_sorted=False))
+    ys, final = torch.nn.utils.rnn.pad_packed_sequence(packed)[0], final if isinstance(final, tuple) else (final,)
     sum(v.sin().sum() for v in (ys, *final)).backward()
 
     (state, ours), (d_params, dxs, _) = values_and_gradients(
@@ -54,6 +54,19 @@ def test_export(x64, make):
     assert_close(rnn.interop.to_torch(net, params)(torch.from_numpy(xs))[0].detach(), rnn.unroll(net, params, xs)[1])
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_whole_model_from_a_list_of_its_layers(x64, bias):
+    torch.manual_seed(0)
+    embedding, lstm, head = (
+        m.double() for m in (torch.nn.Embedding(9, 3), MODULES["lstm"](), torch.nn.Linear(8, 2, bias))
+    )
+    ids = np.random.default_rng(0).integers(9, size=(5, 2))
+    expected = head(lstm(embedding(torch.from_numpy(ids)))[0]).detach()
+    net, params = rnn.interop.from_torch([embedding, lstm, head])
+    embedding.weight.detach().zero_()  # the weights were copied
+    assert_close(rnn.unroll(net, params, ids)[1], expected)
+
+
 def test_an_imported_update_gate_keeps_the_old_state():
     module = torch.nn.GRU(1, 1).requires_grad_(False)
     for value in module.parameters():
@@ -68,8 +81,10 @@ def test_an_imported_update_gate_keeps_the_old_state():
 def test_what_cannot_be_reproduced_is_refused():
     with pytest.raises(ValueError, match="proj_size"):
         rnn.interop.from_torch(torch.nn.LSTM(3, 4, proj_size=2))
-    with pytest.raises(TypeError, match="Linear"):
-        rnn.interop.from_torch(torch.nn.Linear(3, 4))
+    with pytest.raises(TypeError, match=r"Conv1d.*give a list"):
+        rnn.interop.from_torch(torch.nn.Conv1d(3, 4, 1))
+    with pytest.raises(ValueError, match="max_norm"):
+        rnn.interop.from_torch(torch.nn.Embedding(3, 4, max_norm=1))
     with pytest.warns(UserWarning, match="batch_first"):
         rnn.interop.from_torch(torch.nn.GRU(3, 4, batch_first=True))
     for layer, reason in (

@@ -194,3 +194,28 @@ def test_the_norm_control_lowers_the_rate_and_keeps_the_threshold():
         lambda w, x: 100 * jnp.sum(w * x), np.ones(2), lambda _: np.ones(2), settings, progress=False
     ).history
     assert history["lr"][[99, 100, 200]].tolist() == [0.5, 0.25, 0.125] and history["clipped"].all()
+
+
+def test_a_script_is_told_its_device_and_precision(capsys):
+    rnn.train(loss, PARAMS, batches, rnn.TrainSettings(steps=1, devices=1))
+    assert "parameters on 1 x cpu, matmul precision highest" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_gets_advice():
+    def greedy(params, batch):
+        return (
+            loss(params, batch).value
+            + jnp.sort(jnp.arange(2.0**30)[:, None] * jnp.arange(2.0**20) * batch["inputs"].sum(), 1)[5, 5]
+        )
+
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        rnn.train(greedy, PARAMS, batches, rnn.TrainSettings(steps=1, devices=1), progress=False)
+    assert all(cure in caught.value.__notes__[-1] for cure in ("checkpoint", "shorter window", "smaller batch"))
+
+
+def test_evaluate_makes_a_state_for_the_batch():
+    held_out = [batches(0), batches(1)]
+    carried = rnn.evaluate(loss, PARAMS, held_out, NET.initial_state)
+    assert (
+        carried == rnn.evaluate(loss, PARAMS, held_out, NET.initial_state((7,))) != rnn.evaluate(loss, PARAMS, held_out)
+    )

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
 from helpers import assert_close
 
 import rnn_jax as rnn
@@ -22,18 +21,19 @@ def test_clipping(gradient, expected):
 @pytest.mark.parametrize(
     ("options", "make"),
     [
-        ({"optimizer": "sgd", "clip_by": "value"}, lambda p: torch.optim.SGD(p, 0.1)),
-        ({"optimizer": "momentum"}, lambda p: torch.optim.SGD(p, 0.1, 0.9)),
-        ({"optimizer": "nesterov", "beta1": 0.5}, lambda p: torch.optim.SGD(p, 0.1, 0.5, nesterov=True)),
-        ({"optimizer": "adam", "beta1": 0.7}, lambda p: torch.optim.Adam(p, 0.1, (0.7, 0.99))),
-        ({"optimizer": "adamw"}, lambda p: torch.optim.AdamW(p, 0.1, (0.9, 0.99), weight_decay=0.1)),
+        ({"optimizer": "sgd", "clip_by": "value"}, lambda optim, p: optim.SGD(p, 0.1)),
+        ({"optimizer": "momentum"}, lambda optim, p: optim.SGD(p, 0.1, 0.9)),
+        ({"optimizer": "nesterov", "beta1": 0.5}, lambda optim, p: optim.SGD(p, 0.1, 0.5, nesterov=True)),
+        ({"optimizer": "adam", "beta1": 0.7}, lambda optim, p: optim.Adam(p, 0.1, (0.7, 0.99))),
+        ({"optimizer": "adamw"}, lambda optim, p: optim.AdamW(p, 0.1, (0.9, 0.99), weight_decay=0.1)),
     ],
 )
 def test_optimisers_match_pytorch(x64, options, make):
+    torch = pytest.importorskip("torch")
     chain = rnn.make_optimizer(rnn.TrainSettings(lr=0.1, clip=1.0, schedule="constant", **options))
     params = np.random.default_rng(0).normal(size=(3, 2))
     state, theirs = chain.init(params), torch.tensor(params, requires_grad=True)
-    optimizer = make([theirs])
+    optimizer = make(torch.optim, [theirs])
     for _ in range(5):
         updates, state = chain.update(params**3, state, params)
         params, theirs.grad = optax.apply_updates(params, updates), theirs.detach() ** 3

@@ -37,10 +37,9 @@ def _in_data(evidence: Evidence) -> Iterator[Finding]:
     masks = [np.asarray(m) for m in [c.arrays["mask"] for c in calls] + [s.mask for s in scores] if m is not None]
     for name, leaf in trees.named_leaves(evidence.batch).items():
         leaf = np.asarray(leaf)
-        fitting = [m for m in masks if leaf.shape[: m.ndim] == m.shape]  # masked padding may hold anything
-        if where := _first_bad(
-            {name: np.where(np.any([_spread(m, leaf) for m in fitting] or [np.array(True)], 0), leaf, 0)}
-        ):
+        fitting = [np.broadcast_to(trees.align(m, leaf), leaf.shape) for m in masks if leaf.shape[: m.ndim] == m.shape]
+        read = np.any(fitting, 0) if fitting else True  # masked padding may hold anything
+        if where := _first_bad({name: np.where(read, leaf, 0)}):
             fix = "Fill or drop these values, or hide their steps with mask=."
             yield Finding("non-finite-data", f"The batch holds NaN or infinity, first at {where}.", fix)
     for score in scores:
@@ -62,10 +61,6 @@ def _in_data(evidence: Evidence) -> Iterator[Finding]:
                 f"The input of {name} is not finite at step {broken.argmax()}, though the batch is.",
                 "Check for ids outside the embedding's range, and for a division or logarithm in the preprocessing.",
             )
-
-
-def _spread(mask: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(mask.reshape(mask.shape + (1,) * (leaf.ndim - mask.ndim)), leaf.shape)
 
 
 def _sudden(sizes: np.ndarray) -> np.ndarray:

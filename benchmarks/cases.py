@@ -25,9 +25,10 @@ class Case(NamedTuple):
     batch: int
     inputs: int
     hidden: int
-    variant: str = ""  # masked, resets, stacked, bidirectional, checkpoint, bfloat16 or flow
+    variant: str = ""  # masked, resets, stacked, bidirectional, checkpoint, bfloat16, tf32 or flow
     vocabulary: int = 0
     layers: int = 1
+    loop_unroll: int = 1
 
     @property
     def flops(self):
@@ -109,10 +110,15 @@ def suites(seed):
         "cells": [(Case("gradient", "user", *shape), ["ours", "autodiff"]) for shape in SHAPES[:4]]
         + [
             (Case("gradient", cell, *shape), ["ours", "autodiff", "torch"])
-            for cell, shape in (("ResidualRNN", SHAPES[2]), ("LayerNormLSTM", SHAPES[2]), ("ConvLSTM", (10, 8, 4, 32)))
+            for cell, shape in (
+                ("CausalConv", SHAPES[2]),
+                ("ResidualRNN", SHAPES[2]),
+                ("LayerNormLSTM", SHAPES[2]),
+                ("ConvLSTM", (10, 8, 4, 32)),
+            )
         ],
         "bfloat16": [
-            (Case("gradient", "LSTM", *shape, variant), ["ours", "torch"][: 1 + bool(variant)])
+            (Case("gradient", "LSTM", *shape, variant), PEERS if variant else ["ours"])
             for shape in SHAPES[2:5]
             for variant in ("", "bfloat16")
         ],

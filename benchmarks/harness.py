@@ -33,6 +33,12 @@ class Job(NamedTuple):
     compile_seconds: float | None = None
     saved_share: float | None = None
 
+    @property
+    def extras(self):
+        return {
+            name: round(v, 3) for name in ("compile_seconds", "saved_share") if (v := getattr(self, name)) is not None
+        }
+
     def time(self, seconds):
         samples, end = [], time.perf_counter() + seconds
         while not samples or time.perf_counter() < end:
@@ -57,7 +63,7 @@ def compiled_job(function, *args):
     )
 
 
-def _set_up(process):
+def set_up(process):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one accelerator
     if process in ("all cores", "tight"):
         importlib.import_module("rnn_jax").use_all_cores(spare_threads=process != "tight")
@@ -67,13 +73,36 @@ def _set_up(process):
         importlib.import_module("rnn_jax.bptt.cpu").keep_freed_memory()
 
 
-def _prepare(case, name):
-    job = _jobs[name] = importlib.import_module(CONTENDERS[name][1]).prepare(case, name)
+def warmed_up(case, name):
+    """The contender's job and its numbers to check, or None if it cannot do the case."""
+    import jax
+
+    # An accelerator rounds float32 products unless it is told not to.
+    precision = {"tf32": "tensorfloat32", "bfloat16": "bfloat16"}.get(case.variant, "float32")
+    jax.config.update("jax_default_matmul_precision", precision)
+    job = importlib.import_module(CONTENDERS[name][1]).prepare(case, name)
     if job is None:
         return None
     check = job.check(job.run())
     job.run()
-    return check, {"compile_seconds": job.compile_seconds, "saved_share": job.saved_share}
+    return job, check
+
+
+def tolerance(case):
+    return {"bfloat16": 0.03, "tf32": 0.01}.get(case.variant, 2e-3)
+
+
+def summarise(samples, extras):
+    """The median in milliseconds, and the interquartile range over the median."""
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return {"ms": round(1e3 * median, 3), "spread": round((high - low) / median, 2)} | extras
+
+
+def _prepare(case, name):
+    if (ready := warmed_up(case, name)) is None:
+        return None
+    _jobs[name], check = ready
+    return check, _jobs[name].extras
 
 
 def _time(name, seconds):
@@ -90,25 +119,20 @@ class Arena:
     def call(self, name, function, *args):
         process = "one row" if self.streaming and "torch" not in name else CONTENDERS[name][0]
         if process not in self.processes:
-            self.processes[process] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (process,))
+            self.processes[process] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up, (process,))
         return self.processes[process].submit(function, *args).result()
 
     def race(self, case, names):
-        """By contender: the median in milliseconds, and the interquartile range over the median."""
         self.streaming = case.work == "stream"
         prepared = {n: self.call(n, _prepare, case, n) for n in names if CONTENDERS[n][2] not in self.absent}
         prepared = {name: value for name, value in prepared.items() if value}
         for name, (check, _) in prepared.items():
-            tolerance = 0.03 if case.variant == "bfloat16" else 2e-3
-            np.testing.assert_allclose(check, prepared["ours"][0], tolerance, err_msg=f"{name} disagrees on {case}")
+            np.testing.assert_allclose(
+                check, prepared["ours"][0], tolerance(case), err_msg=f"{name} disagrees on {case}"
+            )
         samples = {name: [] for name in prepared}
         for _ in range(self.rounds):
             for name in prepared:
                 samples[name] += self.call(name, _time, name, self.seconds)
                 time.sleep(0.01)  # until its threads stop spinning
-        results = {}
-        for name, values in samples.items():
-            low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-            extras = {key: round(value, 3) for key, value in prepared[name][1].items() if value is not None}
-            results[name] = {"ms": round(1e3 * median, 3), "spread": round((high - low) / median, 2)} | extras
-        return results
+        return {name: summarise(values, prepared[name][1]) for name, values in samples.items()}

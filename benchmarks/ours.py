@@ -56,7 +56,7 @@ def prepare(case, name):
         stream = rnn.Stream(layer, params, (1,))
         steps = list(jnp.asarray(xs))
         return Job(lambda: [stream(x).block_until_ready() for x in steps])
-    options = {"gradient": "autodiff" if name == "autodiff" else "manual"} | {
+    options = {"gradient": "autodiff" if name == "autodiff" else "manual", "loop_unroll": case.loop_unroll} | {
         "masked": {"mask": np.arange(case.time)[:, None] < lengths},
         "resets": {"mask": np.arange(case.time)[:, None] < lengths, "reset": xs[..., 0] > 2},
         "checkpoint": {"checkpoint": 64},

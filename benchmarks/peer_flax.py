@@ -26,11 +26,12 @@ def _weights(kind, params):
 
 
 def prepare(case, name):
-    cell, params = CELLS[case.cell](case.hidden), build(case)[1]
-    carry = cell.initialize_carry(jax.random.key(0), (case.batch, case.inputs))
+    dtype = jnp.bfloat16 if case.variant == "bfloat16" else jnp.float32
+    cell, params = CELLS[case.cell](case.hidden, dtype=dtype), build(case)[1]
+    carry = jax.tree.map(lambda v: v.astype(dtype), cell.initialize_carry(jax.random.key(0), (case.batch, case.inputs)))
 
     def unroll(weights, xs, carry):
-        return nn.RNN(cell, time_major=True, return_carry=True).apply(
+        return nn.RNN(cell, time_major=True, return_carry=True, unroll=case.loop_unroll).apply(
             {"params": {"cell": weights}}, xs, initial_carry=carry
         )
 
@@ -38,6 +39,7 @@ def prepare(case, name):
         params["layer"] = [_weights(case.cell, layer) for layer in params["layer"]]
         return (_training_step if case.work == "step" else _sampler)(case, cell, unroll, params, [carry] * case.layers)
     weights, (xs, dys, _) = jax.device_put(_weights(case.cell, params)), case.data()
+    weights, xs, dys = jax.tree.map(lambda v: v.astype(dtype), (weights, xs, dys))
     if case.work == "forward":
         return compiled_job(lambda weights, xs: ([unroll(weights, xs, carry)[1]], None), weights, xs)
     if case.work == "stream":

@@ -27,6 +27,7 @@ def _job(run, check=None):
 
 
 def prepare(case, name):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.variant == "tf32"
     layer, params = build(case)
     if case.vocabulary:
         return _language_model(case, layer, params)
@@ -137,4 +138,15 @@ def _conv_lstm(p, xs, size):
     return hs.permute(0, 1, 3, 4, 2)
 
 
-LOOPS = {"ResidualRNN": _residual_rnn, "LayerNormLSTM": _layer_norm_lstm, "ConvLSTM": _conv_lstm}
+def _causal_conv(p, xs, size):
+    """No loop is needed. Our first block of columns weighs the newest input; PyTorch's last tap does."""
+    kernel = p["w_x"].unflatten(1, (-1, size)).permute(2, 0, 1).flip(-1)
+    return F.conv1d(F.pad(xs.permute(1, 2, 0), (kernel.shape[-1] - 1, 0)), kernel, p["b"]).permute(2, 0, 1)
+
+
+LOOPS = {
+    "CausalConv": _causal_conv,
+    "ResidualRNN": _residual_rnn,
+    "LayerNormLSTM": _layer_norm_lstm,
+    "ConvLSTM": _conv_lstm,
+}

@@ -15,7 +15,7 @@ TITLES = {
     "growth": "Growth with the length",
     "checkpoint": "`checkpoint=64`",
     "cells": "A user's cell, and the cells that PyTorch lacks (there a plain loop)",
-    "bfloat16": "bfloat16 products, against PyTorch in bfloat16",
+    "bfloat16": "bfloat16 products, against the peers in bfloat16",
 }
 
 
@@ -24,7 +24,7 @@ def speedup(timings, peers=("torch", "flax"), contender="ours"):
     return min(times) / timings[contender]["ms"] if times else None
 
 
-def _table(rows):
+def markdown_table(rows):
     columns = list(dict.fromkeys(name for row in rows for name, value in row.items() if value is not None))
     lines = [columns, ["---"] * len(columns)]
     lines += [[f"{v:.2f}" if isinstance(v := row.get(name), float) else v or "" for name in columns] for row in rows]
@@ -89,15 +89,15 @@ def markdown(results):
             means = list(_means(results[suite])) if suite in ("layers", "random") else []
             parts += [
                 f"## {title}",
-                *[_table(means)] * bool(means),
-                _table(list(_rows(suite, results[suite], machine["flops"]))),
+                *[markdown_table(means)] * bool(means),
+                markdown_table(list(_rows(suite, results[suite], machine["flops"]))),
             ]
     if "quality" in results:
         rows = [
             {"command": n, "seconds": str(r["seconds"]), "nats a character": str(r["loss"])}
             for n, r in results["quality"].items()
         ]
-        parts += ["## From the command to the final loss on Tiny Shakespeare", _table(rows)]
+        parts += ["## From the command to the final loss on Tiny Shakespeare", markdown_table(rows)]
     return "\n\n".join(parts) + "\n"
 
 

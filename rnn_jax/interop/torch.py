@@ -83,15 +83,24 @@ def _recurrent(module: Any, name: str) -> tuple[Stack, Tree]:
 
 
 def to_torch(layer: Layer, params: Tree) -> Any:
-    """The PyTorch module that computes the same as a cell, a bidirectional cell, or a stack of equal ones."""
+    """The PyTorch module that equals a cell, a bidirectional cell, a stack of equal ones, an embedding or a linear."""
     import torch
 
+    if isinstance(layer, Embedding):
+        return torch.nn.Embedding.from_pretrained(torch.tensor(np.array(params["table"])), freeze=False)
+    if isinstance(layer, Linear):
+        w, b = (torch.tensor(np.array(params[name])) for name in ("w", "b"))
+        linear = torch.nn.Linear(*w.shape, dtype=w.dtype)
+        linear.load_state_dict({"weight": w.T, "bias": b})
+        return linear
     stack, params = (layer, params) if isinstance(layer, Stack) else (Stack([layer]), (params,))
     both_ways = [isinstance(member, Bidirectional) for member in stack.layers]
     cells: list[Any] = [member.layer if isinstance(member, Bidirectional) else member for member in stack.layers]
     cell = cells[0]
     if others := [type(c).__name__ for c in cells if type(c) not in CELLS.values()]:
-        raise ValueError(f"PyTorch has no layer like {others[0]}: only RNN, LSTM and GRU can be exported")
+        raise ValueError(
+            f"no recurrent PyTorch module holds {others[0]}: export RNN, LSTM, GRU, Embedding and Linear apart"
+        )
     forms = {
         (type(c), c.hidden_size, c.bias, getattr(c, "activation", None), b)
         for c, b in zip(cells, both_ways, strict=True)

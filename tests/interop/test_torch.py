@@ -65,6 +65,8 @@ def test_a_whole_model_from_a_list_of_its_layers(x64, bias):
     net, params = rnn.interop.from_torch([embedding, lstm, head])
     embedding.weight.detach().zero_()  # the weights were copied
     assert_close(rnn.unroll(net, params, ids)[1], expected)
+    embedding, lstm, head = map(rnn.interop.to_torch, net.layers, params)
+    assert_close(head(lstm(embedding(torch.from_numpy(ids)))[0]).detach(), expected)
 
 
 def test_an_imported_update_gate_keeps_the_old_state():

@@ -1,8 +1,9 @@
-"""Progress on standard error: a bar on a terminal or in a notebook, and plain lines when piped."""
+"""Progress on standard error: a bar on a terminal or in a notebook with widgets, and otherwise plain lines."""
 
 import logging
 import time
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 from rich.console import Console
@@ -19,7 +20,7 @@ class ProgressDisplay:
     def __init__(self, steps: int, shown: bool) -> None:
         self.steps, self.tokens = steps, 0
         self.console = Console(stderr=True, quiet=not shown, highlight=False, soft_wrap=True)
-        self.live = self.console.is_terminal or self.console.is_jupyter
+        self.live = bool(find_spec("ipywidgets")) if self.console.is_jupyter else self.console.is_terminal
         columns = BarColumn(12), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=self.console, auto_refresh=False, disable=not (self.live and shown))
         self.task = self.bar.add_task("compiling", total=steps)

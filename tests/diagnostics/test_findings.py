@@ -118,6 +118,19 @@ def test_a_gradient_unbalanced_along_time():
     assert "unbalanced-gradient" in findings(net, every_step_loss(net), batches)
 
 
+def test_far_too_high_a_rate_is_not_taken_for_a_low_one_or_a_weak_cell():
+    diagnosis = rnn.train_text(
+        None, rnn.TextSettings(cell="rnn", hidden=32, steps=60, lr=1.0), progress=False
+    ).diagnose()
+    names = [finding.name for finding in diagnosis.findings]
+    assert "saturated-units" in names and "vanishing-gradient" not in names and "Raise --lr" not in str(diagnosis)
+
+
+def test_a_loss_that_overshot():
+    run = rnn.train_text(None, rnn.TextSettings(hidden=64, steps=60, lr=1.0), progress=False)
+    assert "loss-overshot" in [finding.name for finding in run.diagnose().findings]
+
+
 def test_a_loss_that_never_fell():
     net = net_of(rnn.GRU(8))
     found = findings(net, every_step_loss(net), smoothing(), lr=1e-7)

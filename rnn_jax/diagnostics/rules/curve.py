@@ -35,6 +35,14 @@ class Course(NamedTuple):
         return bool(late > 0.9 * early and late > 0.05 * self.start)
 
     @property
+    def overshot(self) -> bool:
+        """Whether updates made the loss worse, at the end or for a while, which too low a rate cannot do."""
+        margin = 0.1 * abs(self.start)
+        return bool(
+            self.blocks[-1] > self.start + margin or self.blocks.max() > self.start + max(margin, 3 * self.noise)
+        )
+
+    @property
     def width(self) -> int:
         return len(self.losses) // BLOCKS
 
@@ -56,7 +64,7 @@ def loss_curve(evidence: Evidence) -> Iterator[Finding]:
         return
     blocks, start, width = course.blocks, course.start, course.width
     if not course.fell:
-        fix = "Lower --lr tenfold." if blocks[-1] > start + 0.1 * abs(start) else "Raise --lr tenfold."
+        fix = "Lower --lr tenfold." if course.overshot else "Raise --lr tenfold."
         yield Finding(
             "loss-never-fell",
             f"The loss began at {start:.4g} and was {blocks[-1]:.4g} after {len(course.losses)} "
@@ -87,6 +95,13 @@ def loss_curve(evidence: Evidence) -> Iterator[Finding]:
             f"In the second half the loss swings by {swing:.3g} around {np.median(late):.3g}, against a total gain of "
             f"{start - blocks.min():.3g}.",
             "Lower --lr, clip with --clip 1, or raise --batch to 32 or more.",
+        )
+    elif blocks.max() > start + max(0.5 * abs(start), 6 * course.noise) and blocks[-1] > 0.5 * start:
+        yield Finding(
+            "loss-overshot",
+            f"The loss rose from {start:.4g} to {blocks.max():.4g} near step {(blocks.argmax() + 1) * width}, and has "
+            f"only come back to {blocks[-1]:.4g}.",
+            "Lower --lr tenfold, or lengthen --warmup.",
         )
 
 

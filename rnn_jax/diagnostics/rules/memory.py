@@ -9,16 +9,24 @@ import numpy as np
 
 from rnn_jax import trees
 from rnn_jax.diagnostics.evidence import Evidence, Finding
+from rnn_jax.diagnostics.measure import CellMeasurements
 from rnn_jax.diagnostics.rules.curve import course_of
 
 VANISHED = 1e-5  # of the gradient, left at half the sequence's length
 EXPLODED = 100.0  # the growth over the sequence
 UNBALANCED = 1e3
+SATURATED = 0.9  # beyond this share, saturation is the cause and a vanishing gradient its symptom
 
 
 def _stalled(evidence: Evidence) -> bool:
     course = course_of(evidence.history)
     return course is not None and course.stalled
+
+
+def _saturated(cell: CellMeasurements) -> float:
+    """The share of a plain RNN's tanh values that lie at either end."""
+    summary = (cell.gates or {}).get("tanh")
+    return 0.0 if summary is None else float(summary.low + summary.high)
 
 
 def decay_and_growth(evidence: Evidence) -> Iterator[Finding]:
@@ -39,7 +47,11 @@ def decay_and_growth(evidence: Evidence) -> Iterator[Finding]:
                     f"it by {cell.growth_rate:.3g} a step{radius}.",
                     "Keep --clip on, lower --lr, and start from an orthogonal recurrent matrix; or use a gated cell.",
                 )
-            if cell.decay_rate < 1 and float(cell.decay_rate) ** (length / 2) < VANISHED:
+            if (
+                cell.decay_rate < 1
+                and float(cell.decay_rate) ** (length / 2) < VANISHED
+                and _saturated(cell) <= SATURATED
+            ):
                 faded[name] = cell
         if faded and len(faded) == len(measurements.cells) and _stalled(evidence):
             name, cell = max(faded.items(), key=lambda item: item[1].horizon)
@@ -79,8 +91,8 @@ def window(evidence: Evidence) -> Iterator[Finding]:
             continue
         index = int(np.searchsorted(cost.windows, size))
         cosine, ratio = np.nan_to_num(cost.cosine[index]), cost.norm_ratio[index]
-        exploding = any(cell.growth_rate > 1.01 for cell in measurements.cells.values())
-        if not exploding and (cosine < 0.7 or (ratio < 0.6 and _stalled(evidence))):
+        unstable = any(c.growth_rate > 1.01 or _saturated(c) > SATURATED for c in measurements.cells.values())
+        if not unstable and (cosine < 0.7 or (ratio < 0.6 and _stalled(evidence))):
             yield Finding(
                 "window-too-short",
                 f"With a window of {size} the gradient has cosine {cosine:.2f} with the full one over "
@@ -101,6 +113,13 @@ def gates(evidence: Evidence) -> Iterator[Finding]:
                 )
             if not _stalled(evidence):
                 continue
+            if _saturated(cell) > SATURATED:
+                yield Finding(
+                    "saturated-units",
+                    f"Learning has stalled, and {_saturated(cell):.0%} of the tanh values of {name} lie at -1 or 1, "
+                    "where they pass no gradient.",
+                    "Lower --lr tenfold. If they are saturated before any training, standardise the inputs.",
+                )
             if "forget" in summaries and (longest := np.percentile(summaries["forget"].time_scales, 95)) < 2:
                 yield Finding(
                     "forget-gates-drop-memory",
@@ -119,5 +138,5 @@ def gates(evidence: Evidence) -> Iterator[Finding]:
                         f"Learning has stalled, and {early:.0%} of the input gates of {name} are "
                         "saturated in the first "
                         "quarter of the sequence, so they pass no gradient.",
-                        "Standardise the inputs, use a smaller input_init, or use --cell ln-lstm.",
+                        "Lower --lr, standardise the inputs, use a smaller input_init, or use --cell ln-lstm.",
                     )

@@ -21,7 +21,12 @@ LIMITS = {
     "value 5": ("value", 5),
     "value 0.1": ("value", 0.1),
 }
-RATES = {"sgd": (0.5, 1.0, 2.0), "adam": (0.005, 0.01, 0.02)}  # from near the best to beyond it
+# Each range of rates starts where training without clipping is still stable.
+REGIMES = {
+    ("tanh", "sgd"): (2.0, 4.0, 8.0),
+    ("tanh", "adam"): (0.02, 0.04, 0.08),
+    ("relu", "adam"): (0.005, 0.01, 0.02),
+}
 
 
 def spikes(losses):
@@ -33,26 +38,26 @@ def spikes(losses):
 @study.part
 def stability():
     """A run has diverged if it ends no better than the characters' frequencies alone."""
-    model = text.model(rnn.RNN(text.width))
     counts = text.vocabulary.count(text.training) + 1
     frequencies_loss = -np.log(counts / counts.sum())[text.test].mean()
-    for optimizer, rates in study.each(RATES):
+    for (activation, optimizer), rates in study.each(REGIMES):
+        model, regime = text.model(rnn.RNN(text.width, activation)), f"{activation}, {optimizer}"
         for name, (by, limit) in study.each(LIMITS):
             runs = []
             for seed in study.seeds:
                 options = {"optimizer": optimizer, "clip_by": by, "clip": limit, "schedule": "constant"}
-                fitted = [text.fit(model, seed, lr=lr, batch=4, window=WINDOW, steps=300, **options) for lr in rates]
+                fitted = [text.fit(model, seed, lr=lr, batch=4, window=WINDOW, steps=200, **options) for lr in rates]
                 losses, finished = [text.loss(run) for run in fitted], [run.history for run in fitted if run.history]
                 runs.append(
                     {"diverged, of 3": sum(not loss < frequencies_loss for loss in losses)}
                     | {"spikes": sum(spikes(history["loss"]) for history in finished)}
-                    | {"steps clipped, %": 100 * np.mean([history["clipped"].mean() for history in finished])}
+                    | {"steps clipped, %": 100 * np.mean([history["clipped"].mean() for history in finished] or [0])}
                     | {f"loss, {rate} rate": loss for rate, loss in zip(("low", "middle", "high"), losses, strict=True)}
                     | {"losses": losses}
                 )
-            study.row("stability", {"optimiser": optimizer, "limit": name}, runs)
+            study.row("stability", {"RNN": regime, "limit": name}, runs)
             study.line(
-                Plot(f"{WINDOW}-step windows, {optimizer}", "rate", "test loss", "xy"),
+                Plot(f"{WINDOW}-step windows: {regime}", "rate", "test loss", "xy"),
                 name,
                 rates,
                 [run["losses"] for run in runs],

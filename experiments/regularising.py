@@ -1,5 +1,7 @@
 """How much perplexity do dropout and a warm-up save a word model that overfits?"""
 
+import functools
+
 import numpy as np
 from language import Corpus
 from render import Plot
@@ -12,7 +14,7 @@ text = Corpus(study, "ptb", "word", max_size=2000, training_size=100_000)
 STEPS, WARMUP = 1000, 100  # ten passes over the text
 
 
-def fit(seed, lr, dropout=0.0, warmup=0):
+def fit(seed, lr, dropout, warmup):
     """The run is kept at its lowest validation loss, so the baseline has early stopping."""
     model = text.model(rnn.LSTM(text.width), dropout=dropout)
     return text.fit(model, seed, lr=lr, steps=STEPS, warmup=study.size(warmup, 1), eval_every=study.size(100, 2))
@@ -20,9 +22,10 @@ def fit(seed, lr, dropout=0.0, warmup=0):
 
 @study.part
 def dropout():
-    rate, plain, _ = text.tuned(fit, 0.008)
     for dropout, warmup in study.each([(0, 0), (0, WARMUP), (0.2, WARMUP), (0.3, 0), (0.3, WARMUP), (0.5, WARMUP)]):
-        fitted = [fit(seed, rate, dropout, warmup) for seed in study.seeds] if dropout or warmup else plain
+        rate, fitted, _ = text.tuned(
+            functools.partial(fit, dropout=dropout, warmup=warmup), 0.008 if dropout else 0.004
+        )
         curves = [np.exp(list(run.history.validation.values())) for run in fitted]
         runs = [
             {

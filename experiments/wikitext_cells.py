@@ -73,11 +73,11 @@ def speed():
                 model.loss,
                 params,
                 windows,
-                rnn.TrainSettings(steps=40),
+                rnn.TrainSettings(steps=20),
                 callback=lambda _, stamps=stamps: stamps.append(time.monotonic()),
                 progress=False,
             )
-            rate = 1 / np.median(np.diff(stamps[3:30]))  # the last records arrive together
+            rate = 1 / np.median(np.diff(stamps[2:12]))  # the last records arrive together
             runs[cell].append({"million parameters": rnn.count_parameters(params) / 1e6, "steps a second": rate})
     for cell, figures in runs.items():
         study.row("speed", {"cell": cell.upper()}, figures)

@@ -113,6 +113,7 @@ class LabelPrior:
         return jnp.asarray(self.log_prior, dtype)
 
 
+@jax.jit
 def spectral_radius(matrix: Array) -> Array:
     """The largest magnitude of an eigenvalue, by Gelfand's formula: |A^n|^(1/n) with n = 2^24.
 

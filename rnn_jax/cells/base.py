@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rnn_jax.backend import compiled
 from rnn_jax.cells.ops import Ops, Params, along_rows
 from rnn_jax.errors import require_range
 from rnn_jax.initializers import Constant, Initializer, Orthogonal, Uniform
@@ -128,11 +129,14 @@ class SplitCell(abc.ABC):
         return z + along_rows(params[name], z) if self.bias else z
 
     def _per_gate(self, initializer: Initializer, key: Array, *rows: int) -> Array:
-        keys = jax.random.split(key, len(self.gate_names))
-        # Not vmap: two batched QR factorisations at once can deadlock XLA's thread pool on a small CPU.
-        blocks = jax.lax.map(lambda k: initializer(k, (*rows, self.hidden_size), jnp.result_type(float)), keys)
-        return jnp.concatenate(list(blocks), axis=-1)
+        return compiled(_side_by_side, initializer, len(self.gate_names), (*rows, self.hidden_size))(key)
 
     def _operand_size(self, size: int) -> int:
         """The rows of a matrix that multiplies `size` features."""
         return size
+
+
+def _side_by_side(initializer: Initializer, count: int, shape: tuple[int, ...], key: Array) -> Array:
+    # Not vmap: two batched QR factorisations at once can deadlock XLA's thread pool on a small CPU.
+    blocks = jax.lax.map(lambda k: initializer(k, shape, jnp.result_type(float)), jax.random.split(key, count))
+    return jnp.concatenate(list(blocks), axis=-1)

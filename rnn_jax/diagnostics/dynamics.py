@@ -1,5 +1,6 @@
 """What each cell does along real inputs: its gates, and how its Jacobians multiply up."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ def gates_of(record: Record) -> dict[str, Array] | None:
     return record.in_forward_order(jax.vmap(record.cell.gates, (None, 0, 0))(record.params, record.entering, record.xs))
 
 
+@functools.partial(jax.jit, static_argnames="name")
 def summarise_gate(name: str, values: Array, mask: Array | None = None) -> GateSummary:
     """Of values [time, *batch, units], over the steps where `mask` is set."""
     valid = jnp.broadcast_to(True if mask is None else trees.align(mask, values), values.shape)

@@ -1,5 +1,6 @@
 """The size of the gradient at every step, read from the reverse scan that training uses."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax import trees
+from rnn_jax.backend import compiled
 from rnn_jax.bptt.checks import leading_shape
 from rnn_jax.bptt.protocols import Layer, Timeline
 from rnn_jax.bptt.unroll import run
 from rnn_jax.trees import Tree
+
+ARRAY_OPTIONS = ("state", "mask", "reset", "restart", "key")
 
 
 class Flow(NamedTuple):
@@ -41,3 +45,16 @@ def probed(layer: Layer, params: Tree, xs: Tree, **options: Any) -> tuple[Tree, 
         return Flow(norms, trees.norm(dxs, leading))
 
     return ys, flow_of
+
+
+def measure_compiled(measure: Callable, cell: Layer, params: Tree, xs: Tree, loss: Callable, **options: Any) -> Any:
+    """`measure(cell, params, xs, dys, **options)`, compiled. It gets dL/dys, so any `loss` shares its code."""
+    arrays = {name: options.pop(name) for name in ARRAY_OPTIONS if name in options}
+    arrays |= {name: jnp.asarray(arrays[name]) for name in ("mask", "reset") if arrays.get(name) is not None}
+    own = {name: options.pop(name) for name in inspect.getfullargspec(measure).kwonlyargs}
+    dys = jax.grad(loss, allow_int=True)(run(cell, params, xs, **arrays, **options).ys)
+    return compiled(_with_options, measure, cell, tuple((own | options).items()))(params, xs, dys, **arrays)
+
+
+def _with_options(measure: Callable, cell: Layer, options: tuple, *args: Tree, **arrays: Tree) -> Any:
+    return measure(cell, *args, **dict(options), **arrays)

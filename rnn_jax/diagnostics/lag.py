@@ -15,7 +15,7 @@ from jax import Array, lax
 from rnn_jax import trees
 from rnn_jax.bptt.protocols import Layer, is_record
 from rnn_jax.bptt.unroll import run
-from rnn_jax.diagnostics.flow import probed
+from rnn_jax.diagnostics.flow import measure_compiled, probed
 from rnn_jax.trees import Tree
 
 HORIZON_SHARE = 0.01
@@ -36,8 +36,11 @@ def gradient_by_lag(
     The positions are spread over the later half of the steps that the loss reads (for a backward direction, the
     earlier half). Masked steps do not count as lag.
     """
-    ys, flow_of = probed(cell, params, xs, **options)
-    dys = jax.grad(loss, allow_int=True)(ys)
+    return measure_compiled(_by_lag, cell, params, xs, loss, passes=passes, **options)
+
+
+def _by_lag(cell: Layer, params: Tree, xs: Tree, dys: Tree, *, passes: int, **options: Any) -> LagCurves:
+    _, flow_of = probed(cell, params, xs, **options)
     leading = jax.eval_shape(flow_of, dys).input.shape
     valid = jnp.ones(leading, bool) if options.get("mask") is None else jnp.asarray(options["mask"])
     scored = valid & (trees.norm(dys, leading) != 0)

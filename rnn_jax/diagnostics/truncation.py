@@ -11,6 +11,7 @@ from jax import Array, lax
 from rnn_jax import trees
 from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import run
+from rnn_jax.diagnostics.flow import measure_compiled
 from rnn_jax.trees import Tree
 
 GOOD_COSINE = 0.95
@@ -48,16 +49,22 @@ def truncation_cost(
 
     `recurrent_only` leaves out the parameters that truncation does not touch, such as a readout's, which can hide it.
     """
+    options |= {"windows": tuple(map(int, windows)), "recurrent_only": recurrent_only, "truncate": None}
+    return measure_compiled(_cost, cell, params, xs, loss, **options)
+
+
+def _cost(
+    cell: Layer, params: Tree, xs: Tree, dys: Tree, *, windows: tuple[int, ...], recurrent_only: bool, **options: Any
+) -> TruncationCost:
     length = len(jax.tree.leaves(xs)[0])
     sizes = np.array(
         sorted({1 << k for k in range(length.bit_length())} | {*(min(w, length) for w in windows), length})
     )
-    options = options | {"truncate": None}
 
     def gradient(window: Any) -> list[Array]:
         cut = (jnp.arange(length) % window == 0).at[0].set(False)
-        gradients = jax.grad(lambda p: loss(run(cell, p, xs, cut=cut, **options).ys), allow_int=True)(params)
-        return trees.float_leaves(gradients)
+        _, pull_back = jax.vjp(lambda p: run(cell, p, xs, cut=cut, **options).ys, params)
+        return trees.float_leaves(pull_back(dys))
 
     def compare(full: list[Array], window: Any) -> tuple[list[Array], Array]:
         part = gradient(window)

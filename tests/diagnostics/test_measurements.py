@@ -2,7 +2,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CELLS, DEEP, assert_close, both_methods, every_cell, random_inputs, random_params, total
+from helpers import (
+    CELLS,
+    DEEP,
+    Compilations,
+    assert_close,
+    both_methods,
+    every_cell,
+    random_inputs,
+    random_params,
+    total,
+)
 
 import rnn_jax as rnn
 
@@ -140,3 +150,16 @@ def test_comparing_the_methods_reports_both():
     assert comparison.difference < 1e-5
     assert 0 < comparison.manual.saved_bytes < comparison.autodiff.saved_bytes
     assert "autodiff" in str(comparison)
+
+
+def test_asking_again_compiles_nothing():
+    def ask(seed):
+        net = rnn.Stack([rnn.GRU(3), rnn.Linear(2)])
+        params, xs = net.init(jax.random.key(seed), 3), np.ones((6, 2, 3), np.float32)
+        rnn.gradient_by_lag(net, params, xs, lambda ys: ys.sum() * (1.0 + seed))
+        rnn.truncation_cost(net, params, xs, lambda ys: ys.sum() * (1.0 + seed))
+
+    ask(0)
+    with Compilations() as compilations:
+        ask(1)
+    assert compilations.count == 0

@@ -16,6 +16,7 @@ import tyro
 
 import rnn_jax as rnn
 from rnn_jax.cli import flags as f
+from rnn_jax.data.batching import MAX_STREAMS
 from rnn_jax.diagnostics.history import without_nan
 from rnn_jax.errors import InputError, require_range
 from rnn_jax.tasks.runs import sweep_task
@@ -28,7 +29,8 @@ def execute(flags: Any) -> None:
     if ":" in (getattr(settings or flags, "cell", None) or ""):
         sys.path.append(os.getcwd())  # as `python -m` would find the user's module
     _reuse_compiled_code()
-    rnn.use_all_cores(settings.batch if settings else 2, spare_threads=False)
+    rows = settings.batch if settings else MAX_STREAMS if isinstance(flags, f.Eval) else 2  # 2 makes one device
+    rnn.use_all_cores(rows, spare_threads=False)
     COMMANDS[type(flags)](flags)
 
 

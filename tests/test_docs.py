@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,22 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     if any("import torch" in block for block in blocks):
         pytest.importorskip("torch")
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    assert [name for name in rnn.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def test_the_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+            assert (page.parent / path).exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_experiments_tables_are_those_of_the_stored_results():
+    render = runpy.run_path(str(ROOT / "experiments/render.py"))
+    assert render["refreshed_page"]() == render["PAGE"].read_text("utf-8"), "run python experiments/render.py"

@@ -65,6 +65,10 @@ def draw(results, path):
             axes.fill_between(x, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0)
         for axis in plot["log"]:
             getattr(axes, f"set_{axis}scale")("log", nonpositive="mask")
+        places = sorted({x for line in plot["lines"].values() for x in line["x"]})
+        if "x" in plot["log"] and len(places) < 9:
+            axes.set_xticks(places, [f"{x:g}" for x in places])
+            axes.set_xticks([], minor=True)
         axes.grid(alpha=0.25)
         axes.legend(fontsize=8)
     figure.savefig(path, dpi=80)

@@ -8,6 +8,7 @@ from helpers import TEXT
 
 import rnn_jax as rnn
 from rnn_jax.data import Vocabulary, Windows, adding_task
+from rnn_jax.diagnostics.history import History
 from rnn_jax.initializers import Constant, Gaussian, Identity, SpectralRadius
 
 TOKENS = Vocabulary.build(TEXT).encode(TEXT)
@@ -118,17 +119,26 @@ def test_a_gradient_unbalanced_along_time():
     assert "unbalanced-gradient" in findings(net, every_step_loss(net), batches)
 
 
-def test_far_too_high_a_rate_is_not_taken_for_a_low_one_or_a_weak_cell():
-    diagnosis = rnn.train_text(
-        None, rnn.TextSettings(cell="rnn", hidden=32, steps=60, lr=1.0), progress=False
-    ).diagnose()
-    names = [finding.name for finding in diagnosis.findings]
-    assert "saturated-units" in names and "vanishing-gradient" not in names and "Raise --lr" not in str(diagnosis)
+def test_far_too_high_a_rate_is_not_taken_for_a_low_one():
+    """Such a run is chaotic, so which finding says it depends on the rounding."""
+    run = rnn.train_text(None, rnn.TextSettings(cell="rnn", hidden=32, steps=60, lr=1.0), progress=False)
+    advice = str(run.diagnose())
+    assert "Lower --lr tenfold" in advice and "Raise --lr" not in advice
 
 
-def test_a_loss_that_overshot():
-    run = rnn.train_text(None, rnn.TextSettings(hidden=64, steps=60, lr=1.0), progress=False)
-    assert "loss-overshot" in [finding.name for finding in run.diagnose().findings]
+@pytest.mark.parametrize(("end", "name"), [(2.5, "loss-overshot"), (3.3, "loss-never-fell")])
+def test_a_loss_that_rose_and_came_back(end, name):
+    history = History(
+        {"loss": loss, "clipped": 0, "skipped": 0} for loss in np.interp(range(100), [0, 10, 70], [3.3, 9, end])
+    )
+    (finding,) = rnn.diagnose(lambda w, batch: w.sum(), np.ones(1, np.float32), (), history=history).findings
+    assert finding.name == name and finding.fix.startswith("Lower --lr")
+
+
+def test_saturation_is_named_and_not_the_vanishing_that_it_causes():
+    net = net_of(rnn.RNN(16, input_init=Gaussian(1000.0)))
+    found = findings(net, last_step_loss(net), recall(40), lr=1e-5)
+    assert "saturated-units" in found and "vanishing-gradient" not in found
 
 
 def test_a_loss_that_never_fell():

@@ -56,7 +56,7 @@ class Method:
 
     def scan(self, step: Callable, carry: Tree, steps: Tree, reverse: bool = False) -> tuple[Tree, Tree]:
         """The loop over single steps."""
-        return jax.lax.scan(step, carry, steps, reverse=reverse, unroll=self.loop_unroll)
+        return jax.lax.scan(step, carry, steps, reverse=reverse, unroll=self.loop_unroll or 1)
 
 
 @jax.tree_util.register_dataclass

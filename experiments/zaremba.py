@@ -1,9 +1,11 @@
 """Does the small LSTM of Zaremba, Sutskever and Vinyals (2014) reach its 114.5 test perplexity on Penn Treebank?"""
 
+import functools
 import time
 
 import jax
 import numpy as np
+from language import score
 from render import Plot
 from study import Study
 
@@ -28,9 +30,6 @@ def small_lstm():
         loss = model.loss(params, batch, state)
         return loss._replace(value=loss.value * WINDOW)
 
-    def score(params, ids=validation):
-        return rnn.evaluate(model.loss, params, rnn.data.evaluation_windows(ids), model.initial_state)
-
     # Four epochs at a rate of 1; each later epoch has half the rate of the one before.
     settings = rnn.TrainSettings(
         steps=EPOCHS * epoch,
@@ -43,10 +42,15 @@ def small_lstm():
         eval_every=epoch,
     )
     trained = rnn.train(
-        summed_over_time, params, windows, settings, state=model.initial_state((BATCH,)), validate=score
+        summed_over_time,
+        params,
+        windows,
+        settings,
+        state=model.initial_state((BATCH,)),
+        validate=functools.partial(score, model, validation),
     )
     curve = np.exp(list(trained.history.validation.values()))
-    figures = {"validation perplexity": curve[-1], "test perplexity": np.exp(score(trained.params, test))}
+    figures = {"validation perplexity": curve[-1], "test perplexity": np.exp(score(model, test, trained.params))}
     study.row("result", {"model": f"2 x {WIDTH} LSTM"}, [figures | {"minutes": (time.monotonic() - start) / 60}])
     study.line(Plot("Penn Treebank", "epoch", "validation perplexity"), "LSTM", range(1, EPOCHS + 1), [curve])
 

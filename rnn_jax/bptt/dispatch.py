@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.autodiff import autodiff_scan
@@ -17,23 +18,27 @@ from rnn_jax.bptt.manual import manual_scan
 from rnn_jax.bptt.protocols import Call, Cell, Layer, Method, Record, Result, SequenceLayer
 from rnn_jax.bptt.sequence import Rows, Steps, enter, recomputing, repeat_last_valid
 from rnn_jax.bptt.step import Step
+from rnn_jax.cells.arrays import take_rows
 from rnn_jax.cells.base import BuiltInCell, is_built_in
+from rnn_jax.compiler.lookups import worth_folding
 from rnn_jax.compiler.running import refuse_native
 from rnn_jax.trees import Tree
 
 
-def run_layer(layer: Layer, params: Tree, xs: Tree, call: Call) -> Result:
-    """Run a cell or a whole-sequence layer on inputs that `unroll` has checked."""
+def run_layer(layer: Layer, params: Tree, xs: Tree, call: Call, table: Array | None = None) -> Result:
+    """Run a cell or a whole-sequence layer on inputs that `unroll` has checked: on `table[xs]`, if there is a table."""
+    if table is not None and not _looks_up_in_the_loop(layer, params, table, xs, call):
+        xs, table = trees.keep(call.timeline.mask, take_rows(table, trees.keep(call.timeline.mask, xs))), None
     if isinstance(layer, SequenceLayer):
         return layer.run_sequence(params, xs, call)
     rows, cell = Rows(call.state, call.restart, None), layer
-    if call.batch_is_guessed:
+    if call.batch_is_guessed and table is None:
         check_integers(cell, params, xs, call.batch_shape)
     keys, dropout_key = None, call.key
     if takes_keys(cell) and call.key is not None:
         keys, dropout_key = step_keys(call.key, jax.tree.leaves(xs)[0].shape[0])
     if isinstance(cell, BuiltInCell):
-        if is_built_in(cell):
+        if is_built_in(cell) and table is None:
             xs = cell.checked_input(params, xs, (xs.shape[0], *call.batch_shape))
         if any(map(trees.is_complex, jax.tree.leaves(params))):
             xs, rows = trees.cast_inexact((xs, rows), jnp.result_type(*trees.inexact_leaves(params)))
@@ -42,7 +47,7 @@ def run_layer(layer: Layer, params: Tree, xs: Tree, call: Call) -> Result:
             rows = rows._replace(noise=noise)
     steps, scan = Steps(xs, call.timeline, call.probe, keys), functools.partial(_scan, cell, call.method)
     apart = is_built_in(cell) and keys is None  # a part of the rows would draw the same numbers as every other
-    state, (ys, states) = scan_on_devices(scan, call.batch_shape, params, rows, steps, independent_rows=apart)
+    state, (ys, states) = scan_on_devices(scan, call.batch_shape, (table, params), rows, steps, independent_rows=apart)
     if isinstance(cell, BuiltInCell) and cell.repeat_when_masked and call.timeline.mask is not None:
         ys = repeat_last_valid(call.timeline.mask, ys)
     if not call.method.record:
@@ -51,6 +56,15 @@ def run_layer(layer: Layer, params: Tree, xs: Tree, call: Call) -> Result:
     entering = jax.vmap(enter, (0, None, 0))(before, rows.restart, call.timeline)
     xs = trees.keep(call.timeline.mask, xs)
     return Result(state, ys, Record(params, xs, entering, states, call.timeline, layer, call.batch_shape))
+
+
+def _looks_up_in_the_loop(layer: Layer, params: Tree, table: Array, ids: Array, call: Call) -> bool:
+    """There the compiler sees the lookup, and folds the table into the products that read its rows."""
+    if isinstance(layer, SequenceLayer) or call.method.record or call.method.gradient == "autodiff":
+        return False
+    drops_inputs = isinstance(layer, BuiltInCell) and call.key is not None and layer.dropout.input
+    one_type = all(v.dtype == table.dtype for v in trees.inexact_leaves(params)) and not trees.is_complex(table)
+    return one_type and not drops_inputs and ids.shape[1:] == call.batch_shape and worth_folding(table.shape, ids.size)
 
 
 def _scan(cell: Cell, method: Method, batch_shape: tuple[int, ...], params: Tree, rows: Rows, steps: Steps) -> Any:

@@ -12,13 +12,14 @@ from rnn_jax import trees
 from rnn_jax.bptt.draws import separate_draws
 from rnn_jax.bptt.protocols import Cell
 from rnn_jax.bptt.sequence import Noise
+from rnn_jax.cells.arrays import take_rows, take_rows_backward
 from rnn_jax.cells.base import RECURRENT_MASK, is_built_in
 from rnn_jax.compiler.derivatives import partial_vjp
 from rnn_jax.compiler.precision import with_products_in
 from rnn_jax.jaxprs import equations
 from rnn_jax.trees import Tree
 
-Params = tuple[list[Any], Tree]  # the arrays that the step closes over, and the cell's parameters
+Params = tuple[list[Any], Tree]  # the arrays that the step closes over, and (any table that x indexes, the parameters)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Step:
         """Also returns the arrays that the step closes over, and the function from a step's key to its draws."""
 
         def whole(key: Array | None, params: Tree, mask: Array | None, state: Tree, x: Tree) -> Any:
-            return cell.step(_with_mask(params, mask), state, x, **({} if key is None else {"key": key}))
+            table, own = params
+            return cell.step(_with_mask(own, mask), state, _input(table, x), **({} if key is None else {"key": key}))
 
         draw, rest = (lambda _: None, whole) if key is None else separate_draws(whole, key, params, mask, state, x)
 
@@ -84,13 +86,14 @@ class Step:
         """
 
         def by_hand() -> Any:
-            (_, params), noise, state, x = inputs
+            (_, (table, params)), noise, state, x = inputs
             new, y = self._exact(*inputs)
             params, d = _with_mask(params, noise.mask), self.built_in.gradient_after(d_after, dy)
             with jax.default_matmul_precision(self.precision):
-                d_params, d_state, dx = self.built_in.backward(params, state, x, settle(new), d)
-            zeros = trees.zeros_like(inputs)
-            return (new, y), ((zeros[0][0], zeros[0][1] | d_params), zeros[1], d_state, zeros[3] if dx is None else dx)
+                d_params, d_state, dx = self.built_in.backward(params, state, _input(table, x), settle(new), d)
+            d_table, dx = (None, dx) if table is None else (take_rows_backward(table, x, dx), None)
+            (captured, (_, unused)), d_noise, _, no_dx = trees.zeros_like(inputs)
+            return (new, y), ((captured, (d_table, unused | d_params)), d_noise, d_state, no_dx if dx is None else dx)
 
         def by_vjp() -> Any:
             leaves, structure = jax.tree.flatten(inputs)
@@ -107,6 +110,10 @@ class Step:
     def _exact(self, params: Params, noise: Noise, state: Tree, x: Tree) -> tuple[Tree, Tree]:
         results = jax.core.eval_jaxpr(self.jaxpr, params[0], *jax.tree.leaves((params[1], noise, state, x)))
         return self.results.unflatten(map(jnp.asarray, results))
+
+
+def _input(table: Array | None, x: Tree) -> Tree:
+    return x if table is None else take_rows(table, x)
 
 
 def _with_mask(params: Tree, mask: Array | None) -> Tree:

@@ -29,3 +29,8 @@ def join(*parts: Array) -> Array:
 def take_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, with NaN for an id out of range: indexing would silently take another row."""
     return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def take_rows_backward(table: Array, ids: Array, d_rows: Array) -> Array:
+    """dL/d(table): each row collects from all that took it."""
+    return jnp.zeros_like(table).at[ids].add(d_rows, mode="drop", wrap_negative_indices=False)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 
 from rnn_jax.backend import compiled
-from rnn_jax.cells.arrays import Params, along_rows, as_rows, sum_rows, take_rows
+from rnn_jax.cells.arrays import Params, along_rows, as_rows, sum_rows, take_rows, take_rows_backward
 from rnn_jax.cells.bare import wrapped
 from rnn_jax.errors import require_range
 from rnn_jax.initializers import Constant, Initializer, Orthogonal, Uniform
@@ -123,7 +123,7 @@ class BuiltInCell(abc.ABC):
         """For z = v W:  dv = dz W^T;  dW = v^T dz."""
         if is_inexact(v):
             return dz @ w.T, as_rows(v).T @ as_rows(dz)
-        return None, jnp.zeros_like(w).at[v].add(dz, mode="drop", wrap_negative_indices=False)
+        return None, take_rows_backward(w, v, dz)
 
     def recurrent(self, params: Params, h: Array, name: str = "w_h") -> Array:
         """h W_h, with recurrent dropout on h."""

@@ -50,10 +50,13 @@ class Embedding(Pointwise):
         return {"table": table if self.padding_id is None else jnp.asarray(table).at[self.padding_id].set(0)}
 
     def __call__(self, params: Params, x: Array) -> Array:
-        if not jnp.issubdtype(x.dtype, jnp.integer):
-            raise TypeError(f"an embedding takes integer ids, got {x.dtype}")
-        rows = take_rows(jnp.asarray(params["table"]), x)
+        rows = take_rows(self.checked_table(params, x), x)
         return rows if self.padding_id is None else select(x == self.padding_id, jax.lax.stop_gradient(rows), rows)
+
+    def checked_table(self, params: Params, ids: Array) -> Array:
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise TypeError(f"an embedding takes integer ids, got {ids.dtype}")
+        return jnp.asarray(params["table"])
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from rnn_jax.bptt.protocols import Call, Layer, Result, input_shape
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.errors import require_range
 from rnn_jax.layers.function import Function, as_layer
+from rnn_jax.layers.pointwise import Embedding
 from rnn_jax.trees import Tree, is_inexact, keep
 
 
@@ -88,18 +89,32 @@ class Stack:
             x = self._connect(layer, x, y)
         return tuple(states), x
 
-    def run_sequence(self, params: Tree, xs: Tree, call: Call) -> Result:
+    def run_sequence(self, params: Tree, xs: Tree, call: Call, table: Array | None = None) -> Result:
+        """For the engine. An embedding hands on its table and ids, not the rows, where nothing comes between."""
         if not isinstance(params, tuple | list) or len(params) != len(self.layers):
             raise ValueError(f"a stack of {len(self.layers)} layers needs the tuple of parameters from its own init")
-        results = []
+        results, drops = [], self.dropout and call.key is not None
         for index, layer in enumerate(self.layers):
+            direct = table is None and not (drops or self.residual) and index + 1 < len(self.layers)
+            if direct and type(layer) is Embedding and layer.padding_id is None:
+                table = layer.checked_table(params[index], xs)
+                results.append(Result((), xs))
+                continue
             inputs = xs
             if index and self.dropout and call.key is not None and not isinstance(layer, Function):
                 inputs = dropout(jax.random.fold_in(call.key, len(self.layers) + index), self.dropout, xs)
-            results.append(run_layer(layer, params[index], inputs, call.part(index)))
+            results.append(run_on_rows(layer, params[index], inputs, call.part(index), table))
             xs = self._connect(layer, keep(call.timeline.mask, xs) if self.residual else xs, results[-1].ys)
+            table = None
         return Result(tuple(r.state for r in results), xs, tuple(r.records for r in results))
 
     def _connect(self, layer: Layer, x: Tree, y: Tree) -> Tree:
         adds = self.residual and not isinstance(layer, Function) and is_inexact(x) and x.shape == y.shape
         return x + y if adds else y
+
+
+def run_on_rows(layer: Layer, params: Tree, xs: Tree, call: Call, table: Array | None) -> Result:
+    """`run_layer`, but a stack hands the table on to its first layer."""
+    if table is not None and type(layer) is Stack and not layer.residual:
+        return layer.run_sequence(params, xs, call, table)
+    return run_layer(layer, params, xs, call, table)

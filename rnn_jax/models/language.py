@@ -1,9 +1,8 @@
 """A model of the next token."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,13 @@ from jax import Array
 from rnn_jax import trees
 from rnn_jax.backend import compiled
 from rnn_jax.bptt.dropout import dropout, split_key
-from rnn_jax.bptt.protocols import Layer
+from rnn_jax.bptt.protocols import Call, Layer, Result
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.cells.arrays import along_rows, take_rows
-from rnn_jax.cells.base import is_built_in
 from rnn_jax.errors import InputError, require_range
 from rnn_jax.initializers import Constant, Gaussian, LabelPrior, Uniform
 from rnn_jax.layers.bidirectional import reads_ahead
-from rnn_jax.layers.stack import Stack, output_size
+from rnn_jax.layers.stack import output_size, run_on_rows
 from rnn_jax.losses import Loss, linear_cross_entropy
 from rnn_jax.models.drawing import draw
 from rnn_jax.trees import Tree
@@ -111,13 +109,12 @@ class LanguageModel:
         heat: Array,
     ) -> Array:
         state, hs = self.features(params, prompt)
-        layer, embed = self._embedded(params, length * prompt[0].size, None)
         bias = params["readout"]["b"].at[np.array(banned, int)].set(-jnp.inf)
 
         def step(state: Tree, uniform: Array) -> tuple[Tree, Array]:
             logits = state[1] @ self._readout_matrix(params).T
             token = draw(logits + along_rows(bias, logits), uniform[..., 0], heat, top_k)
-            return self.layer.step(layer, state[0], embed(token)), token  # type: ignore[union-attr]
+            return self.layer.step(params["layer"], state[0], take_rows(params["embedding"], token)), token  # type: ignore[union-attr]
 
         uniforms = jax.random.uniform(key, (length, *prompt.shape[1:], 1), hs.dtype)
         return unroll(cast(Layer, _Sampler(step, (state, hs[-1]))), None, uniforms)[1]
@@ -127,25 +124,14 @@ class LanguageModel:
     ) -> tuple[Tree, Array]:
         """The final state, and what the readout gets [time, *batch, width]: for a loss of your own."""
         embedding_key, layer_key, readout_key = split_key(key, 3)
-        layer, embed = self._embedded(params, tokens.size, embedding_key)
-        xs = embed(trees.keep(options.get("mask"), tokens))
+        table = jnp.asarray(params["embedding"])
         state = self.initial_state(tokens.shape[1:]) if state is None else state  # it tells that these are ids
-        state, hs = unroll(self.layer, layer, xs, state, key=layer_key, **options)
+        if embedding_key is not None and self.dropout:
+            xs = dropout(embedding_key, self.dropout, take_rows(table, trees.keep(options.get("mask"), tokens)))
+            state, hs = unroll(self.layer, params["layer"], xs, state, key=layer_key, **options)
+        else:
+            state, hs = unroll(_Embedded(self.layer), (table, params["layer"]), tokens, state, key=layer_key, **options)
         return state, dropout(readout_key, self.dropout, hs)
-
-    def _embedded(self, params: Tree, token_count: int, key: Array | None) -> tuple[Tree, Any]:
-        """The layer's parameters, and the function from tokens to its inputs.
-
-        With few classes, E[x] W_x = (E W_x)[x] is cheaper: the layer gets that table as its W_x, and reads ids.
-        """
-        table, layer = jnp.asarray(params["embedding"]), params["layer"]
-        stacked = isinstance(self.layer, Stack) and not self.layer.residual
-        first: Any = self.layer.layers[0] if stacked else self.layer  # type: ignore[union-attr]
-        cheaper = self.vocabulary_size <= min(token_count / 2, 3 * self.embedding_size)
-        if not (cheaper and is_built_in(first) and (key is None or not (self.dropout or first.dropout.input))):
-            return layer, lambda tokens: dropout(key, self.dropout, take_rows(table, tokens))
-        folded = functools.partial(_fold, table)
-        return (folded(layer[0]), *layer[1:]) if stacked else folded(layer), lambda tokens: tokens
 
     def _readout_matrix(self, params: Tree) -> Array:
         return params["embedding"] if self.tied else params["readout"]["w"]
@@ -155,8 +141,20 @@ class LanguageModel:
         return logits + along_rows(params["readout"]["b"], logits)
 
 
-def _fold(table: Array, cell_params: Tree) -> Tree:
-    return cell_params | {"w_x": table @ cell_params["w_x"]}
+@dataclass(frozen=True)
+class _Embedded:
+    """A layer that reads ids. Its parameters are (the table, the layer's); its state and keys are the layer's own."""
+
+    layer: Layer
+
+    def init(self, key: Array, input_size: int) -> NoReturn:
+        raise TypeError("its parameters are the language model's")
+
+    def initial_state(self, batch_shape: tuple[int, ...]) -> Tree:
+        return self.layer.initial_state(batch_shape)
+
+    def run_sequence(self, params: Tree, xs: Array, call: Call) -> Result:
+        return run_on_rows(self.layer, params[1], xs, call, params[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@ from . import data as data, initializers as initializers, interop as interop, lo
 from .bptt.cpu import use_all_cores as use_all_cores
 from .bptt.explain import explain as explain
 from .bptt.hooks import Rescale as Rescale
+from .bptt.options import UnrollOptions as UnrollOptions
 from .bptt.states import (
     broadcast_state as broadcast_state,
     length_mask as length_mask,
@@ -18,6 +19,7 @@ from .cells.layer_norm_lstm import LayerNormLSTM as LayerNormLSTM
 from .cells.lru import LRU as LRU, LRUState as LRUState
 from .cells.lstm import LSTM as LSTM, LSTMState as LSTMState
 from .cells.min_gru import MinGRU as MinGRU
+from .cells.protocols import Cell as Cell
 from .cells.residual_rnn import ResidualRNN as ResidualRNN
 from .cells.rnn import RNN as RNN
 from .cells.slstm import SLSTM as SLSTM, SLSTMState as SLSTMState
@@ -49,8 +51,10 @@ from .models.labelling import Classifier as Classifier, Tagger as Tagger
 from .models.language import LanguageModel as LanguageModel
 from .tasks.runs import diagnose_run as diagnose_run, load_params as load_params, load_run as load_run
 from .tasks.series import train_series as train_series
+from .tasks.series_run import SeriesRun as SeriesRun
 from .tasks.settings import SeriesSettings as SeriesSettings, TextSettings as TextSettings
 from .tasks.text import train_text as train_text
+from .tasks.text_run import TextRun as TextRun
 from .training.evaluation import evaluate as evaluate
 from .training.optimizers import clip_by_global_norm as clip_by_global_norm, make_optimizer as make_optimizer
 from .training.settings import TrainSettings as TrainSettings

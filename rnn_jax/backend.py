@@ -5,13 +5,15 @@ import functools
 import numbers
 import os
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
+from jax.sharding import Sharding
 
 from rnn_jax.jaxprs import content
+from rnn_jax.trees import Tree
 
 _TRUSTED = ("rnn_jax.", "jax.")
 
@@ -22,7 +24,7 @@ def on_cpu() -> bool:
 
 def cores() -> int:
     """That this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def matmul_precision() -> str:
@@ -31,7 +33,7 @@ def matmul_precision() -> str:
     return jax.config.values["jax_default_matmul_precision"] or defaults.get(jax.default_backend(), "default")
 
 
-def compiled(function: Callable, *static: Any, quickly: bool = False) -> Callable:
+def compiled(function: Callable, *static: object, quickly: bool = False) -> Callable:
     """`function` with its first arguments fixed, jitted; `quickly` as by `compiled_quickly`.
 
     The library's own values are looked up by their hash. A user's cell or function may have changed since it was last
@@ -44,15 +46,15 @@ def compiled(function: Callable, *static: Any, quickly: bool = False) -> Callabl
 
 
 def compiled_by_content(
-    function: Callable, donate_first: bool = False, sharding: Any = None, quickly: bool = False
+    function: Callable, donate_first: bool = False, sharding: Sharding | None = None, quickly: bool = False
 ) -> Callable:
     """Like `jax.jit`, but a function that traces to a program that is already compiled gets that code.
 
     With `donate_first` a call uses up the buffers of its first argument. `sharding` is that of all results.
     """
-    traces: dict[Any, Any] = {}
+    traces: dict[Hashable, tuple[Callable, list[jax.Array], jax.tree_util.PyTreeDef]] = {}
 
-    def call(*args: Any, **named: Any) -> Any:
+    def call(*args: Tree, **named: Tree) -> Tree:
         leaves, structure = jax.tree.flatten((args, named))
         signature = (structure, jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves))
         if signature not in traces:
@@ -77,11 +79,11 @@ def compiled_quickly(function: Callable) -> Callable:
     return jax.jit(function, compiler_options=_options(quickly=True))
 
 
-def _options(quickly: bool) -> dict[str, Any] | None:
+def _options(quickly: bool) -> dict[str, int] | None:
     return {"xla_backend_optimization_level": 0} if quickly and on_cpu() else None
 
 
-def is_fixed(value: Any) -> bool:
+def is_fixed(value: object) -> bool:
     """Whether it is a plain value, or is made of nothing but the library's frozen classes and functions."""
     if value is None or isinstance(value, numbers.Number | str | np.dtype):
         return True
@@ -96,19 +98,19 @@ def is_fixed(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _jit(function: Callable, quickly: bool, *static: Any) -> Callable:
+def _jit(function: Callable, quickly: bool, *static: object) -> Callable:
     """Static arguments of `jax.jit` would be hashed again at each call."""
     return jax.jit(functools.partial(function, *static), compiler_options=_options(quickly))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    content: Any
-    jaxpr: Any = dataclasses.field(compare=False)
+    content: Hashable
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=256)
-def _jit_program(program: _Program, donated: int, sharding: Any, quickly: bool) -> Callable:
+def _jit_program(program: _Program, donated: int, sharding: Sharding | None, quickly: bool) -> Callable:
     evaluate = functools.partial(jax.core.eval_jaxpr, program.jaxpr)
     return jax.jit(
         evaluate, donate_argnums=range(1, 1 + donated), out_shardings=sharding, compiler_options=_options(quickly)

@@ -2,26 +2,35 @@
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-type Tree = Any
+type Tree = Any  # a pytree, or one of its leaves: the one use of Any, since JAX has no type for them
+type Values = ArrayLike | Sequence[Values]  # what `jnp.asarray` takes
+type Flags = Array | np.ndarray | Sequence[Values]  # bool
 
 
-def _is_a(leaf: Any, kind: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype if hasattr(leaf, "dtype") else type(leaf), kind)
+def _is_a(leaf: Tree, kind: type) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), kind)
 
 
-def is_inexact(leaf: Any) -> bool:
+def is_array(leaf: Tree) -> bool:
+    """Of any library, or only the shape of one."""
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape")
+
+
+def is_inexact(leaf: Tree) -> bool:
     """Real or complex: whether it can have a gradient."""
     return _is_a(leaf, jnp.inexact)
 
 
-def is_complex(leaf: Any) -> bool:
+def is_complex(leaf: Tree) -> bool:
     return _is_a(leaf, jnp.complexfloating)
 
 
@@ -29,15 +38,15 @@ def inexact_leaves(tree: Tree) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
 
 
-def real_dtype(*arrays: Any) -> Any:
+def real_dtype(*arrays: ArrayLike | DTypeLike) -> np.dtype:
     """The real type with the precision of them all."""
     return jnp.finfo(jnp.result_type(*arrays)).dtype
 
 
-def cast_inexact(tree: Tree, dtype: Any) -> Tree:
+def cast_inexact(tree: Tree, dtype: DTypeLike) -> Tree:
     """A complex leaf stays complex."""
 
-    def cast(leaf: Any) -> Array:
+    def cast(leaf: Tree) -> Array:
         return jnp.asarray(leaf, jnp.promote_types(dtype, jnp.complex64) if is_complex(leaf) else dtype)
 
     return jax.tree.map(lambda leaf: cast(leaf) if is_inexact(leaf) else leaf, tree)
@@ -54,7 +63,7 @@ def structs(tree: Tree, without_axes: int = 0) -> Tree:
     return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[without_axes:], v.dtype), tree)
 
 
-def named_leaves(tree: Tree) -> dict[str, Any]:
+def named_leaves(tree: Tree) -> dict[str, Tree]:
     """The leaves by their paths, such as `layers.0.w_h`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
@@ -69,7 +78,11 @@ def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def align(flags: Any, leaf: Any) -> Array:
+def as_flags(flags: Flags | None) -> Array | None:
+    return None if flags is None else jnp.asarray(flags)
+
+
+def align(flags: Array, leaf: Tree) -> Array:
     """Append axes to `flags` so that it broadcasts against the leading axes of `leaf`."""
     if leaf.shape[: flags.ndim] != flags.shape:
         raise ValueError(f"expected an array whose shape starts with {flags.shape}, got shape {leaf.shape}")
@@ -91,6 +104,11 @@ def keep(flags: Array | None, tree: Tree) -> Tree:
 def outermost(flags: Array, last: bool) -> Array:
     """Only each row's first set flag along time, or its last."""
     return flags & (jax.lax.cumsum(flags.astype(jnp.int32), reverse=last) == 1)
+
+
+def real_parts(tree: Tree) -> list[Array]:
+    """The real leaves, and each complex one's real and imaginary part."""
+    return [part for v in inexact_leaves(tree) for part in ((v.real, v.imag) if is_complex(v) else (v,))]
 
 
 def all_finite(tree: Tree) -> Array:
@@ -123,13 +141,13 @@ def varying_alike(tree: Tree) -> Tree:
     return jax.tree.map(lambda v: jax.lax.pcast(v, tuple(axes - varying_axes(v)), to="varying"), tree) if axes else tree
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Tree) -> bool:
     return _is_a(leaf, jax.dtypes.prng_key)
 
 
-def on_host(leaf: Any) -> np.ndarray:
+def on_host(leaf: Tree) -> np.ndarray:
     """A random key becomes its raw data."""
-    return np.asarray(jax.random.key_data(leaf) if hasattr(leaf, "dtype") and is_key(leaf) else leaf)
+    return np.asarray(jax.random.key_data(leaf) if isinstance(leaf, Array) and is_key(leaf) else leaf)
 
 
 def host_copy(tree: Tree) -> Tree:

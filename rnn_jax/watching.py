@@ -4,19 +4,25 @@ Those functions ask for the watcher while they are traced. There is none unless 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
+from jax import Array
+
+from rnn_jax.trees import Tree
 
 
 class Watcher(Protocol):
-    def unrolled(self, layer: Any, params: Any, xs: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-        """Stand in for `unroll`."""
+    @property
+    def unrolled(self) -> Callable[..., tuple[Tree, Tree]]:
+        """Stands in for `unroll`: `unrolled(layer, params, xs, options)`."""
 
-    def scored(self, losses: Any, predictions: Any, targets: Any, mask: Any, classes: int | None) -> Any:
+    def scored(
+        self, losses: Array, predictions: Array | None, targets: Array, mask: Array | None, classes: int | None
+    ) -> Array:
         """Stand in for each target's loss: of `classes` labels, or of real-valued predictions."""
 
 

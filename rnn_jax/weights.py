@@ -2,13 +2,12 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rnn_jax.trees import Tree, is_inexact
+from rnn_jax.trees import Tree, is_array, is_inexact
 
 
 @jax.tree_util.register_static
@@ -16,7 +15,7 @@ from rnn_jax.trees import Tree, is_inexact
 class _Setting:
     """A leaf that is no array, such as an activation function, as a part of the tree's structure."""
 
-    value: Any
+    value: object
     kind: type  # since 1 == 1.0 == True
 
 
@@ -26,10 +25,10 @@ def as_arrays(model: Tree) -> Tree:
     A Python float is a weight, but within an Equinox module it is a setting, as it is for Equinox.
     """
 
-    def hide(leaf: Any) -> Any:
-        return leaf if hasattr(leaf, "dtype") and hasattr(leaf, "shape") else _Setting(leaf, type(leaf))
+    def hide(leaf: Tree) -> Tree:
+        return leaf if is_array(leaf) else _Setting(leaf, type(leaf))
 
-    def convert(node: Any) -> Any:
+    def convert(node: Tree) -> Tree:
         return np.asarray(node, jnp.result_type(node)) if type(node) in (float, complex) else jax.tree.map(hide, node)
 
     variables = [id(v) for v in jax.tree.leaves(model, is_leaf=_is_variable) if _is_variable(v)]
@@ -53,16 +52,20 @@ def weights_of(params: Tree) -> Tree:
 
 
 def count_parameters(params: Tree) -> int:
-    """The number of scalars in `params` that `train` would train."""
+    """The number of scalars that `train` would train.
+
+    Args:
+        params: any pytree.
+    """
     return sum(leaf.size for leaf in jax.tree.leaves(weights_of(as_arrays(params))))
 
 
-def buffers_of(params: Tree) -> list[Any]:
+def buffers_of(params: Tree) -> list[jax.Array]:
     """Integers, random keys and running statistics."""
     return [v for v, trained in zip(jax.tree.leaves(params), _trained(params), strict=True) if not trained]
 
 
-def joined(like: Tree, weights: Tree, buffers: list[Any]) -> Tree:
+def joined(like: Tree, weights: Tree, buffers: list[jax.Array]) -> Tree:
     """A tree like `like`, from its two parts."""
     sources = {True: iter(jax.tree.leaves(weights)), False: iter(buffers)}
     return jax.tree.unflatten(jax.tree.structure(like), [next(sources[trained]) for trained in _trained(like)])
@@ -78,14 +81,14 @@ def _trained(params: Tree) -> list[bool]:
     return flags
 
 
-def _is_setting(node: Any) -> bool:
+def _is_setting(node: object) -> bool:
     return isinstance(node, _Setting)
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return _is_instance(node, "flax.nnx", "Variable")
 
 
-def _is_instance(node: Any, library: str, name: str) -> bool:
+def _is_instance(node: object, library: str, name: str) -> bool:
     """Without importing the library: if nobody has, there is no such object."""
     return isinstance(node, getattr(sys.modules.get(library), name, ()))

@@ -1,7 +1,9 @@
 """Writing a file whole, and showing a user's text as text."""
 
+import io
 import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -27,3 +29,19 @@ def write_whole(path: str | Path, data: bytes) -> None:
 def printable(text: str) -> str:
     """With the characters that a terminal would obey spelled out, such as \\x1b. Tabs and line ends stay."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """As plain text, with the first column flush left and the others flush right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(name, justify="right" if k else "left") for k, name in enumerate(header))
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*row)
+    console = Console(
+        file=(text := io.StringIO()), width=1 << 16, markup=False, emoji=False, color_system=None, force_jupyter=False
+    )
+    console.print(grid)
+    return text.getvalue().rstrip("\n")

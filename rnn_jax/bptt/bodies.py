@@ -1,11 +1,10 @@
 """The bodies of the forward and the reverse loop: one step with its mask, reset, truncation, probe and rescaling."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax import Array
 from rnn_jax import trees
 from rnn_jax.bptt.autodiff import autodiff_scan
 from rnn_jax.bptt.hooks import between_steps
-from rnn_jax.bptt.protocols import Method
+from rnn_jax.bptt.options import Method
 from rnn_jax.bptt.sequence import Noise, Rows, Steps, enter
 from rnn_jax.bptt.step import Params, Step
 from rnn_jax.compiler.loop import Loop, Operands, Results
@@ -51,7 +50,7 @@ class Bodies:
     step: Step
     method: Method
     batch_shape: tuple[int, ...]
-    structure: Any  # of the arguments
+    structure: jax.tree_util.PyTreeDef  # of the arguments
     structs: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
@@ -59,7 +58,7 @@ class Bodies:
         structs, structure = jax.tree.flatten(trees.structs(arguments))
         return cls(step, method, batch_shape, structure, tuple(structs))
 
-    def arguments(self, leaves: Sequence[Any]) -> Arguments:
+    def arguments(self, leaves: Sequence[Tree]) -> Arguments:
         return self.structure.unflatten(leaves)
 
     @functools.cached_property
@@ -73,7 +72,7 @@ class Bodies:
     def plainly(self, *leaves: Array, hooks: bool = True) -> list[Array]:
         """The same results from the plain scan. The hooks act on a gradient going back, and have no forward mode."""
         params, restart, noise, state, steps = self.arguments(leaves)
-        method = self.method if hooks else dataclasses.replace(self.method, rescale=None)
+        method = self.method if hooks else self.method.but(rescale=None)
         steps = steps if hooks else steps._replace(probe=None)
         return jax.tree.leaves(
             autodiff_scan(self.step, method, self.batch_shape, params, Rows(state, restart, noise), steps)
@@ -126,7 +125,7 @@ class Bodies:
         operands = self.arguments(self.structs).operands
         return operands._replace(sequences=trees.structs(operands.sequences, 1))
 
-    def _restart(self, *leaves: Sequence[Any]) -> list[list[Any]]:
+    def _restart(self, *leaves: Sequence[Tree]) -> list[list[Tree]]:
         return [jax.tree.leaves(self.arguments(group).restart) for group in leaves]
 
     def _step_inputs(self, given: Arguments) -> tuple[Params, Noise, Tree, Tree]:
@@ -157,7 +156,9 @@ class Bodies:
             *trees.keep(flags.mask, (d, dy)),
         )
         d_entering = trees.select(flags.mask, d_entering, d)  # a masked step passes the gradient on
-        d_entering, norms = between_steps(self.method.rescale, self.batch_shape, d_entering, given.steps.probe)
+        d_entering, norms = between_steps(
+            self.method.options["rescale"], self.batch_shape, d_entering, given.steps.probe
+        )
         d_restart: list[Array] = []
         if flags.reset is not None:
             d_restart = trees.add(list(carried), _chosen(trees.keep(flags.reset, d_entering), wanted.restart))
@@ -171,7 +172,7 @@ class Bodies:
         )
 
 
-def _dense(like: Tree, cotangents: Any) -> Tree:
+def _dense(like: Tree, cotangents: Iterator[Array]) -> Tree:
     """A real zero stands in for the cotangent that an integer leaf lacks, so that arithmetic works on the tree."""
     return jax.tree.map(lambda v: next(cotangents) if trees.is_inexact(v) else jnp.zeros(v.shape, jnp.float32), like)
 

@@ -1,41 +1,36 @@
 """Checks of `unroll`'s arguments. A wrong shape is an error that gives both shapes, never a broadcast."""
 
-import numbers
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from rnn_jax.bptt.protocols import Layer, Timeline, input_shape
+from rnn_jax.bptt.options import UnrollOptions
+from rnn_jax.bptt.protocols import Runnable, Sequential, input_shape
 from rnn_jax.cells.base import is_built_in
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.trees import Tree, is_inexact
 
 
-def check_options(layer: Any, gradient: str, loop: str, **intervals: Any) -> None:
-    if isinstance(layer, type) or not (hasattr(layer, "step") or hasattr(layer, "run_sequence")):
+def check_layer(layer: object) -> None:
+    if isinstance(layer, type) or not isinstance(layer, Stepping | Sequential):
         raise TypeError(f"expected a cell such as rnn.LSTM(64), with init, initial_state and step, got {layer!r}")
-    if gradient not in ("manual", "autodiff"):
-        raise ValueError(f'gradient must be "manual" or "autodiff", got {gradient!r}')
-    if loop not in ("auto", "scan", "native", "parallel"):
-        raise ValueError(f'loop must be "auto", "scan", "native" or "parallel", got {loop!r}')
-    for name, value in intervals.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1):
-            raise ValueError(f"{name} must be None or a whole number of steps, at least 1, got {value!r}")
 
 
-def check_flags(name: str, flags: Any) -> None:
+def check_flags(name: str, flags: Array) -> None:
     """They are not cast for the caller: lengths, or a discount that is 0 at an episode's end, would pass for flags."""
     if flags.dtype != bool:
         hint = "done.astype(bool)" if name == "reset" else "mask.astype(bool); for lengths, see rnn.length_mask"
         raise TypeError(f"{name} must have dtype bool, got {flags.dtype}. For flags of 0s and 1s, pass {hint}")
 
 
-def leading_shape(layer: Layer, xs: Tree, state: Tree, timeline: Timeline) -> tuple[int, ...]:
+def leading_shape(layer: Runnable, xs: Tree, options: UnrollOptions) -> tuple[int, ...]:
     """`(time, *batch)`, from the flags, else the state, else the inputs; all of them must agree with it."""
     inputs = jax.tree.leaves(xs)
     if not inputs or any(x.ndim == 0 for x in inputs):
         raise ValueError(f"xs must hold arrays of shape [time, *batch, features], got {_shapes(xs)}")
-    flags = {name: v for name, v in (("mask", timeline.mask), ("reset", timeline.reset)) if v is not None}
+    given = {"mask": options.get("mask"), "reset": options.get("reset")}
+    flags = {name: jnp.asarray(v) for name, v in given.items() if v is not None}
+    state = options.get("restart") if options.get("state") is None else options["state"]
     for name, v in flags.items():
         check_flags(name, v)
         if v.ndim == 0 or any(other.shape != v.shape for other in flags.values()):
@@ -54,7 +49,7 @@ def leading_shape(layer: Layer, xs: Tree, state: Tree, timeline: Timeline) -> tu
     return leading
 
 
-def check_integers(cell: Any, params: Tree, xs: Tree, batch_shape: tuple[int, ...]) -> None:
+def check_integers(cell: Stepping, params: Tree, xs: Tree, batch_shape: tuple[int, ...]) -> None:
     """Integers [time, batch, n] may be n features, or ids with two batch axes. Call this if nothing else tells."""
     inputs = jax.tree.leaves(xs)
     if len(batch_shape) < 2 or any(map(is_inexact, inputs)):
@@ -74,7 +69,7 @@ def check_state(name: str, state: Tree, expected: Tree, xs: Tree) -> None:
         )
 
 
-def _batch_of_state(layer: Layer, state: Tree) -> tuple[int, ...] | None:
+def _batch_of_state(layer: Runnable, state: Tree) -> tuple[int, ...] | None:
     """The axes that `state` has in front of an unbatched state's."""
     if state is None:
         return None

@@ -1,13 +1,12 @@
 """Running one cell's scan with its batch split over devices."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec as P
 
 from rnn_jax.bptt.protocols import Timeline
 from rnn_jax.bptt.sequence import Rows, Steps
@@ -18,7 +17,7 @@ BATCH_AXIS = "batch"
 LocalScan = Callable[[tuple[int, ...], Tree, Rows, Steps], tuple[Tree, Tree]]  # takes its share's batch shape first
 
 
-def batch_mesh(devices: list[Any]) -> Mesh:
+def batch_mesh(devices: list[jax.Device]) -> Mesh:
     """Under `jax.set_mesh` with this mesh, the engine splits every batch over the devices."""
     return Mesh(np.array(devices), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
 
@@ -51,11 +50,11 @@ def scan_on_devices(
 
 
 def _step_specs(spec: P) -> Steps:
-    flags: Any = (spec, spec, P())
+    flags: Tree = (spec, spec, P())
     return Steps(spec, Timeline(*flags), spec)
 
 
-def _on_explicit_mesh(local: Callable, mesh: Any, batch_spec: tuple, *args: Tree) -> tuple[Tree, Tree]:
+def _on_explicit_mesh(local: Callable, mesh: AbstractMesh, batch_spec: tuple, *args: Tree) -> tuple[Tree, Tree]:
     """Give the state and the outputs the inputs' batch sharding, and leave the rest to the compiler."""
     outputs = (NamedSharding(mesh, P(*batch_spec)), NamedSharding(mesh, P(None, *batch_spec)))
     with jax.sharding.use_abstract_mesh(mesh):

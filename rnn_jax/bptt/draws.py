@@ -5,22 +5,21 @@ So the loop holds no random bits and can be machine code, and the way back sees 
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from rnn_jax.bptt.protocols import Cell
 from rnn_jax.cells.base import is_built_in
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.trees import Tree
 
 
-def takes_keys(cell: Cell) -> bool:
+def takes_keys(cell: Stepping) -> bool:
     """Whether its step names `key`, and may use it."""
     if is_built_in(cell):
-        return cell.is_noisy  # type: ignore[attr-defined]
+        return cell.is_noisy
     key = inspect.signature(cell.step).parameters.get("key")
     if key is not None and key.default is key.empty:
         raise TypeError(f"{type(cell).__name__}.step must also run without a key, as in evaluation: write key=None")
@@ -32,7 +31,7 @@ def step_keys(key: Array, length: int) -> tuple[Array, Array]:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(length)), jax.random.fold_in(key, 2**31 - 1)
 
 
-def separate_draws(function: Callable, key: Any, *args: Tree) -> tuple[Callable, Callable]:
+def separate_draws(function: Callable, key: Tree, *args: Tree) -> tuple[Callable, Callable]:
     """`draw` and `rest`, such that `rest(draw(key), *args)` is `function(key, *args)`.
 
     `draw` gives a list of arrays, and does all the work that depends on nothing but the key.
@@ -65,19 +64,19 @@ def separate_draws(function: Callable, key: Any, *args: Tree) -> tuple[Callable,
     return draw, rest
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _inlined(closed: Any, args: Sequence[Any]) -> list[Any]:
+def _inlined(closed: ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
     """`jax.random`'s samplers are jitted, and may take a rate that depends on the state along with the key."""
     jaxpr = closed.jaxpr
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
     return _evaluate(jaxpr.eqns, known, jaxpr.outvars)
 
 
-def _evaluate(eqns: Sequence[Any], values: dict[Any, Any], results: Sequence[Any]) -> list[Any]:
-    def read(atom: Any) -> Any:
+def _evaluate(eqns: Sequence[JaxprEqn], values: dict[Var, Array], results: Sequence[Var | Literal]) -> list[Array]:
+    def read(atom: Var | Literal) -> Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for eqn in eqns:

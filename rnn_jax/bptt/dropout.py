@@ -1,16 +1,15 @@
 """Dropout masks. They are drawn before a scan and enter it as data, so recomputation sees the same ones."""
 
-from typing import Any
-
 import jax
 from jax import Array
+from jax.typing import DTypeLike
 
 from rnn_jax.cells.arrays import Params
 from rnn_jax.cells.base import BuiltInCell
-from rnn_jax.trees import is_inexact
+from rnn_jax.trees import Tree, is_inexact
 
 
-def dropout_mask(key: Array, rate: float, shape: tuple[int, ...], dtype: Any) -> Array:
+def dropout_mask(key: Array, rate: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jax.random.bernoulli(key, 1 - rate, shape).astype(dtype) / (1 - rate)
 
 
@@ -20,7 +19,7 @@ def dropout(key: Array | None, rate: float, v: Array) -> Array:
 
 
 def cell_dropout(
-    cell: BuiltInCell, key: Array, params: Params, xs: Array, state: Any
+    cell: BuiltInCell, key: Array, params: Params, xs: Array, state: Tree
 ) -> tuple[Params, Array, Array | None]:
     """The parameters and inputs after dropout, and the mask for h where it enters a product."""
     rates = cell.dropout

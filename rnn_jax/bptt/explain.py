@@ -3,15 +3,17 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 
 from rnn_jax import backend, trees
 from rnn_jax.bptt.bodies import Arguments, Bodies
-from rnn_jax.bptt.protocols import Cell, Layer, Method
+from rnn_jax.bptt.options import Method, SequenceOptions
+from rnn_jax.bptt.protocols import Runnable
 from rnn_jax.bptt.step import Step
 from rnn_jax.bptt.unroll import run
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.compiler.graph import FUNCTIONS, PRODUCTS, Node, ancestors
 from rnn_jax.compiler.linear import is_linear, runs_in_parallel
 from rnn_jax.compiler.loop import Loop
@@ -66,16 +68,25 @@ class Explanation:
         return "\n".join(lines) or "There is no cell, so there is no loop."
 
 
-def explain(cell: Layer, params: Tree, xs: Tree, state: Tree = None, **options: Any) -> Explanation:
+def explain(
+    cell: Runnable, params: Tree, xs: Tree, state: Tree = None, **options: Unpack[SequenceOptions]
+) -> Explanation:
     """For each cell: which loop runs and why, what runs before, during and after it, and the bytes saved a step.
 
-    It takes the arguments of `unroll`, describes the gradient of the parameters and inputs, and computes nothing.
+    It describes the gradient of the parameters and inputs, and computes nothing. The result prints as a report.
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        state: the state before step 0, each leaf [*batch, ...].
+        **options: those of `unroll`.
     """
     arrays = [v for v in jax.tree.leaves((params, xs, state)) if isinstance(v, jax.Array)]
     spread = any(len(v.devices()) > 1 for v in arrays if not isinstance(v, jax.core.Tracer))
     plans: list[CellPlan] = []
 
-    def observe(*call: Any) -> None:
+    def observe(*call: *tuple[Stepping, str | None, Step, Method, tuple[int, ...], Arguments]) -> None:
         plans.append(_plan(spread, *call))
 
     jax.eval_shape(functools.partial(run, cell, state=state, observer=observe, **options), params, xs)
@@ -83,9 +94,15 @@ def explain(cell: Layer, params: Tree, xs: Tree, state: Tree = None, **options: 
 
 
 def _plan(
-    spread: bool, cell: Cell, obstacle: str | None, step: Step, method: Method, batch: tuple[int, ...], given: Arguments
+    spread: bool,
+    cell: Stepping,
+    obstacle: str | None,
+    step: Step,
+    method: Method,
+    batch: tuple[int, ...],
+    given: Arguments,
 ) -> CellPlan:
-    name = type(cell).__name__
+    name, asked, interval = type(cell).__name__, method.options["loop"], method.options["checkpoint"]
     if obstacle:
         return CellPlan(name, "scan", f"because {obstacle}")
     moving, (mask, draws) = jax.tree.map(trees.is_inexact, given), jax.tree.map(lambda _: False, given.step_noise)
@@ -94,16 +111,16 @@ def _plan(
     mesh = jax.sharding.get_abstract_mesh()
     sharded = spread if mesh.empty else any(n > 1 and axis not in mesh.manual_axes for axis, n in mesh.shape.items())
     target = Target(backend.on_cpu(), sharded)
-    forward, reverse = (native_plan(loop, method.loop, target) for loop in (pair.forward, pair.reverse))
+    forward, reverse = (native_plan(loop, asked, target) for loop in (pair.forward, pair.reverse))
     if isinstance(forward, str):
         loop, reason = "scan", f"because {forward}"
     elif isinstance(reverse, str):
         loop, reason = "scan", f"going back, because {reverse}; the forward loop is machine code"
     else:
         loop, reason = "native", describe(reverse)
-    kept = pair.forward.results.outputs[pair.outputs :] if method.checkpoint is None else pair.forward.inputs.carries
-    saved = math.ceil(sum(node.size * node.dtype.itemsize for node in kept) / (method.checkpoint or 1))
-    work, parallel = (_work(pair.forward), _work(pair.reverse)), runs_in_parallel(pair.forward, method.loop)
+    kept = pair.forward.results.outputs[pair.outputs :] if interval is None else pair.forward.inputs.carries
+    saved = math.ceil(sum(node.size * node.dtype.itemsize for node in kept) / (interval or 1))
+    work, parallel = (_work(pair.forward), _work(pair.reverse)), runs_in_parallel(pair.forward, asked)
     return CellPlan(name, loop, reason, *work, saved, is_linear(pair.forward), parallel)
 
 

@@ -14,9 +14,11 @@ from rnn_jax.trees import Tree
 
 @dataclass(frozen=True)
 class Rescale:
-    """At every step, clip each row's state gradient to `norm`, or normalise it to `norm`.
+    """At every step, rescale each row's state gradient. The result is no longer the true gradient.
 
-    The result is no longer the true gradient.
+    Args:
+        mode: `"clip"` shortens a gradient that is longer than `norm`. `"normalize"` gives each that length.
+        norm: an L2 norm, over all of a row's state.
     """
 
     mode: Literal["clip", "normalize"]
@@ -28,6 +30,7 @@ class Rescale:
         require_range("the norm to rescale to", self.norm, 0, above=True)
 
     def __call__(self, d_state: Tree, batch_shape: tuple[int, ...]) -> Tree:
+        """Internal. The rescaled gradient."""
         size = trees.norm(d_state, batch_shape)
         changed = size > (self.norm if self.mode == "clip" else 0)
         divisor = jnp.where(changed, size / self.norm, 1)

@@ -9,7 +9,6 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.bodies import Arguments, Bodies, Moving
-from rnn_jax.bptt.protocols import Method
+from rnn_jax.bptt.options import Method
 from rnn_jax.bptt.sequence import Noise, Rows, Steps
 from rnn_jax.bptt.step import Params, Step
 from rnn_jax.compiler.derivatives import partial_jvp, pulled_back
@@ -40,7 +39,8 @@ def manual_scan(
 
 
 def _run(bodies: Bodies, loop: Loop, operands: Operands) -> Results:
-    return run_loop(loop, operands, Choices(bodies.method.loop, bodies.method.loop_unroll or 1))
+    options = bodies.method.options
+    return run_loop(loop, operands, Choices(options["loop"], options["loop_unroll"] or 1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +53,7 @@ class _Forward(Operation):
     def compute(self, *args: Array) -> list[Array]:
         return jax.tree.leaves(_run(self.bodies, self.bodies.loop, self.bodies.arguments(args).operands))
 
-    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[list[Array], list[Any]]:
+    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[list[Array], list[Array | None]]:
         moving = tuple(t is not None for t in tangents)
         results, structs = _Saving(self.bodies, moving)(*args), self.result_structs()
         sequences = results[len(jax.tree.leaves(self.bodies.results[0])) :]
@@ -85,7 +85,7 @@ class _Derivative(Operation):
     bodies: Bodies
     moving: Moving
 
-    def _parts(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    def _parts(self, args: Sequence[Tree]) -> tuple[Sequence[Array], Sequence[Array], Sequence[Array]]:
         """The loop's own arguments, the sequences that it gave or saved, and the rest."""
         first = len(self.moving)
         second = first + len(self.bodies.pair(self.moving).forward.results.outputs)
@@ -102,7 +102,7 @@ class _Saving(_Derivative):
         loop = self.bodies.pair(self.moving).forward
         return jax.tree.leaves(_run(self.bodies, loop, self.bodies.arguments(args).operands))
 
-    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[list[Array], list[Any]]:
+    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[list[Array], list[Array | None]]:
         # What is saved only spares work: `_Gradient`'s derivative does not go through it.
         results, (_, moved) = self(*args), _Forward(self.bodies).jvp(args, tangents)
         return results, moved + [None] * (len(results) - len(moved))

@@ -1,32 +1,16 @@
-"""What the engine asks of cells and layers, and what it hands to them."""
+"""What the engine asks of layers that take whole sequences, and what it hands to them."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.bptt.hooks import Rescale
+from rnn_jax.bptt.options import Method
+from rnn_jax.cells.protocols import Cell, Shaped, Stepping
 from rnn_jax.trees import Tree
-
-
-class Cell(Protocol):
-    """One step of mathematics. It holds no arrays.
-
-    A `step` that also has `key=None` gets a fresh key at each step, when `unroll` has one.
-
-    Optional methods: `input_shape(input_size)` where a row's input is not one feature axis; `gates(params, state, x)`
-    and `recurrent_matrix(params)` for diagnostics.
-    """
-
-    def init(self, key: Array, input_size: int, /) -> Tree: ...
-
-    def initial_state(self, batch_shape: tuple[int, ...], /) -> Tree: ...
-
-    def step(self, params: Tree, state: Tree, x: Tree, /) -> tuple[Tree, Tree]: ...
 
 
 class Timeline(NamedTuple):
@@ -43,20 +27,6 @@ class Timeline(NamedTuple):
             return jnp.concatenate([jnp.zeros_like(flags[:1]), flags[:0:-1]])
 
         return Timeline(None if self.mask is None else self.mask[::-1], *jax.tree.map(borders, (self.reset, self.cut)))
-
-
-@dataclass(frozen=True)
-class Method:
-    """The choices that decide what is compiled."""
-
-    gradient: str = "manual"
-    loop: str = "auto"
-    checkpoint: int | None = None
-    rescale: Rescale | None = None
-    product_dtype: Any = None
-    loop_unroll: int = 1
-    record: bool = False
-    observer: Callable | None = None  # is shown each cell's work as it is traced, for `explain`
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +60,7 @@ class Record:
     entering: Tree  # the state that each step read
     states: Tree  # the state after each step
     timeline: Timeline
-    cell: Any = field(metadata={"static": True})
+    cell: Stepping = field(metadata={"static": True})
     batch_shape: tuple[int, ...] = field(metadata={"static": True})
     backward: bool = field(default=False, metadata={"static": True})
 
@@ -98,7 +68,7 @@ class Record:
         return jax.tree.map(lambda v: v[::-1], sequence) if self.backward else sequence
 
 
-def is_record(node: Any) -> bool:
+def is_record(node: object) -> bool:
     return isinstance(node, Record)
 
 
@@ -109,19 +79,19 @@ class Result(NamedTuple):
 
 
 @runtime_checkable
-class SequenceLayer(Protocol):
-    """A layer that works on whole sequences, and passes its cells to `run_layer`."""
-
-    def init(self, key: Array, input_size: int, /) -> Tree: ...
+class Sequential(Protocol):
+    """What works on whole sequences, and passes its cells to `run_layer`."""
 
     def initial_state(self, batch_shape: tuple[int, ...], /) -> Tree: ...
 
-    def run_sequence(self, params: Tree, xs: Tree, call: Call, /) -> Result: ...
+    def run_sequence(self, params: Tree, xs: Tree, call: Call, /) -> Result:
+        """Internal. The engine calls it in place of a loop over `step`."""
 
 
-type Layer = Cell | SequenceLayer
+type Runnable = Stepping | Sequential
+type Layer = Cell  # it may also be `Sequential`, and the engine then hands it whole sequences
 
 
-def input_shape(layer: Layer, input_size: int) -> tuple[int, ...]:
+def input_shape(layer: Runnable, input_size: int) -> tuple[int, ...]:
     """The shape of one row's input at one step. No axes means an integer id."""
-    return layer.input_shape(input_size) if hasattr(layer, "input_shape") else (input_size,)
+    return layer.input_shape(input_size) if isinstance(layer, Shaped) else (input_size,)

@@ -51,6 +51,12 @@ def enter(state: Tree, restart: Tree, flags: Timeline) -> Tree:
     return state if flags.reset is None else trees.select(flags.reset, restart, state)
 
 
+def cuts(length: int, window: int | Array) -> Array:
+    """`Timeline.cut`, for truncation to a window."""
+    steps = jnp.arange(length)
+    return (steps % window == 0) & (steps > 0)
+
+
 def repeat_last_valid(mask: Array, ys: Array) -> Array:
     """At each masked step, the last valid step's output. Before there is one, step 0's zeros."""
     times = lax.broadcasted_iota(jnp.int32, mask.shape, 0)

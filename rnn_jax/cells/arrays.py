@@ -1,7 +1,6 @@
 """Small array operations that cells and layers share."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +8,7 @@ from jax import Array
 type Params = dict[str, Array]
 
 
-def along_rows(vector: Any, like: Array) -> Array:
+def along_rows(vector: Array, like: Array) -> Array:
     return jnp.broadcast_to(vector, like.shape)
 
 

@@ -1,7 +1,6 @@
 """A bare array may stand for a state of one field."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -10,7 +9,7 @@ from rnn_jax.trees import Tree
 
 def wrapped(state: Tree, like: Tree) -> Tree:
     """`state` with the structure of `like`, if it differs only by bare arrays. Otherwise it stays as it is."""
-    given: Any = jax.tree.structure(state)
+    given: Tree = jax.tree.structure(state)
     wanted = jax.tree.structure(like)
     if given == wanted:
         return state

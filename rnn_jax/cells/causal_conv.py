@@ -1,19 +1,26 @@
 """A convolution over time that sees no later input."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, checked
 from rnn_jax.errors import require_range
 
 
 class ConvState(NamedTuple):
+    """The state of a `CausalConv`.
+
+    Args:
+        h: the output, [*batch, H].
+        pending: what past inputs add to the next outputs, side by side: [*batch, (kernel_size - 1) * H].
+    """
+
     h: Array
-    pending: Array  # what past inputs add to the next kernel_size - 1 outputs, side by side
+    pending: Array
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,9 @@ class CausalConv(BuiltInCell):
     """y_t = x_t W_0 + x_(t-1) W_1 + ... + b, where `w_x` holds the W_k side by side.
 
     As a cell it has masks, resets, streaming and a carried state, and its only product is outside the loop.
+
+    Args:
+        kernel_size: how many steps it reads, with the present one.
     """
 
     kernel_size: int = 3
@@ -48,7 +58,7 @@ class CausalConv(BuiltInCell):
         h = self.add_bias(sums[..., : self.hidden_size], params)
         return ConvState(h, sums[..., self.hidden_size :]), h
 
-    def backward(self, params: Params, state: ConvState, x: Array, after: ConvState, d: ConvState) -> Any:
+    def backward(self, params: Params, state: ConvState, x: Array, after: ConvState, d: ConvState) -> Gradients:
         d_sums = join(d.h, d.pending)
         dx, dw_x = self.product_backward(x, params["w_x"], d_sums)
         d_state = ConvState(jnp.zeros_like(d.h), d_sums[..., : -self.hidden_size])

@@ -16,6 +16,10 @@ class ConvLSTM(LSTM):
 
     A convolution is a product with each pixel's patch, so the equations are the LSTM's. A matrix's rows run over the
     kernel's rows, then its columns, then the channels: `w_x.reshape(k, k, channels, -1)` is the kernel.
+
+    Args:
+        kernel_size: the side of the kernel, an odd number.
+        shape: the images' `(height, width)`.
     """
 
     kernel_size: int = 3
@@ -38,6 +42,7 @@ class ConvLSTM(LSTM):
 
     def product_backward(self, v: Array, w: Array, dz: Array) -> tuple[Array, Array]:
         d_patches, dw = super().product_backward(self._patches(v), w, dz)
+        assert d_patches is not None
         return self._patches_backward(d_patches), dw
 
     def _patches(self, v: Array) -> Array:

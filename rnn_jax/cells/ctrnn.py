@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,13 @@ from jax import Array
 
 from rnn_jax.cells.activations import Activation, activate, activate_backward, as_gate, check_activation
 from rnn_jax.cells.arrays import Params, along_rows, sum_rows
-from rnn_jax.cells.base import BuiltInCell, HiddenState, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, HiddenState, checked
+from rnn_jax.cells.protocols import Gated, Recurrent
 from rnn_jax.errors import require_range
 
 
 @dataclass(frozen=True)
-class CTRNN(BuiltInCell):
+class CTRNN(BuiltInCell, Gated, Recurrent):
     """Steps of dh = (r - h) / tau dt + noise dW, with r = act(x W_x + h W_h + b):
 
         h' = (1 - alpha) h + alpha r + noise sqrt(dt) N(0, 1),  where alpha = min(dt / tau, 1)
@@ -59,13 +59,21 @@ class CTRNN(BuiltInCell):
 
     @checked
     def step(self, params: Params, state: HiddenState, x: Array, key: Array | None = None) -> tuple[HiddenState, Array]:
+        """The next state and the output.
+
+        Args:
+            params: its parameters, as from `init`.
+            state: before the step.
+            x: one step's input, [*batch, features].
+            key: switches the noise on.
+        """
         alpha = along_rows(self._alpha(params)[0], state.h)
         h = (1 - alpha) * state.h + alpha * self._rate(params, state, x)
         if key is not None and self.noise:
             h = h + self.noise * math.sqrt(self.dt) * jax.random.normal(key, h.shape, h.dtype)
         return HiddenState(h), h
 
-    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Any:
+    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Gradients:
         r, (alpha, slope) = self._rate(params, state, x), self._alpha(params)
         alpha = along_rows(alpha, r)
         dz = activate_backward(self.activation, r, alpha * d.h)
@@ -74,7 +82,11 @@ class CTRNN(BuiltInCell):
         return d_params | self.bias_backward(b=dz), HiddenState(dh + (1 - alpha) * d.h), dx
 
     def time_constants(self, params: Params) -> Array:
-        """Each unit's tau, [H]."""
+        """Each unit's tau, [H].
+
+        Args:
+            params: its parameters, as from `init`.
+        """
         return self.dt / self._alpha(params)[0]
 
     def _rate(self, params: Params, state: HiddenState, x: Array) -> Array:

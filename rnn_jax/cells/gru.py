@@ -1,7 +1,6 @@
 """The gated recurrent unit, in both of its forms."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,22 @@ from jax import Array
 from jax.nn import sigmoid
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, HiddenState, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, HiddenState, checked
+from rnn_jax.cells.protocols import Gated, Recurrent
 from rnn_jax.initializers import Chrono
 
 
 @dataclass(frozen=True)
-class GRU(BuiltInCell):
-    """With a = x W_x + b and p = h W_h:  r = sigmoid(a_r + p_r);  z = sigmoid(a_z + p_z).
+class GRU(BuiltInCell, Gated, Recurrent):
+    """The gated recurrent unit.
 
-    reset_after=True (PyTorch, cuDNN):  n = tanh(a_n + r (p_n + b_hn));  h' = z h + (1 - z) n
-    reset_after=False (the textbook):   n = tanh(a_n + (r h) W_hn);      h' = (1 - z) h + z n
+        a = x W_x + b;  p = h W_h;  r = sigmoid(a_r + p_r);  z = sigmoid(a_z + p_z)
+        reset_after=True:   n = tanh(a_n + r (p_n + b_hn));  h' = z h + (1 - z) n
+        reset_after=False:  n = tanh(a_n + (r h) W_hn);      h' = (1 - z) h + z n
 
-    `chrono=T` draws the update gate's biases for memories of up to T steps.
+    Args:
+        reset_after: True is the form of PyTorch and cuDNN, and False the textbook's.
+        chrono: with T, draw the update gate's biases for memories of up to T steps.
     """
 
     _: KW_ONLY
@@ -48,7 +51,7 @@ class GRU(BuiltInCell):
         h = z * state.h + (1 - z) * n if self.reset_after else (1 - z) * state.h + z * n
         return HiddenState(h), h
 
-    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Any:
+    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Gradients:
         """dr, dz and dn are the gradients before each activation."""
         h = state.h
         r, z, n, q = self._gates(params, h, x)

@@ -1,13 +1,12 @@
 """An LSTM with layer normalisation (Ba, Kiros and Hinton, 2016)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rnn_jax.cells.arrays import Params, along_rows, sum_rows
-from rnn_jax.cells.base import checked
+from rnn_jax.cells.base import Gradients, checked
 from rnn_jax.cells.lstm import LSTM, Gates, LSTMState
 
 EPSILON = 1e-5
@@ -44,7 +43,7 @@ class LayerNormLSTM(LSTM):
         h = o * self._squash(params, c)
         return LSTMState(h, c), h
 
-    def backward(self, params: Params, state: LSTMState, x: Array, after: LSTMState, d: LSTMState) -> Any:
+    def backward(self, params: Params, state: LSTMState, x: Array, after: LSTMState, d: LSTMState) -> Gradients:
         i, f, g, o = gates = self._gates(params, state, x)
         c = f * state.c + i * g
         (n, s), (n_c, s_c), m = _normalise(self.linear(params, state.h, x)), _normalise(c), self._squash(params, c)

@@ -2,32 +2,44 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax.cells.arrays import Params, along_rows, join, sum_rows
-from rnn_jax.cells.base import BuiltInCell, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, checked
+from rnn_jax.cells.protocols import Recurrent
 from rnn_jax.errors import require_range
 
 
 class LRUState(NamedTuple):
-    """The real and imaginary parts of s, each [*batch, H]."""
+    """The complex state s of an `LRU`.
+
+    Args:
+        re: its real part, [*batch, H].
+        im: its imaginary part, [*batch, H].
+    """
 
     re: Array
     im: Array
 
 
 @dataclass(frozen=True)
-class LRU(BuiltInCell):
-    """s' = lambda s + gamma (x B);  y = Re(s' C) + x D + b_y, for a complex state s of H entries.
+class LRU(BuiltInCell, Recurrent):
+    """The linear recurrent unit, with a complex state s of H entries.
 
-    lambda = exp(-exp(nu_log) + i exp(theta_log)) stays inside the unit circle, and gamma = exp(gamma_log) starts at
-    sqrt(1 - |lambda|^2). `w_x` holds Re B, Im B and D side by side, and `w_y` [2H, H] holds Re C above -Im C.
+        s' = lambda s + gamma (x B);  y = Re(s' C) + x D + b_y
+        lambda = exp(-exp(nu_log) + i exp(theta_log));  gamma = exp(gamma_log)
 
-    The lambdas start evenly spread over the ring from `r_min` to `r_max`, at angles from 0 to `max_phase`.
+    The lambdas stay inside the unit circle, and start evenly spread over a ring. Gamma starts at
+    `sqrt(1 - |lambda|^2)`. `w_x` holds Re B, Im B and D side by side, and `w_y` [2H, H] holds Re C above -Im C.
+
+    Args:
+        r_min: the ring's inner radius.
+        r_max: its outer radius.
+        max_phase: the angles start between 0 and this.
     """
 
     _: KW_ONLY
@@ -70,7 +82,9 @@ class LRU(BuiltInCell):
     def gradient_after(self, d_state: LRUState, dy: Array) -> tuple[LRUState, Array]:
         return d_state, dy
 
-    def backward(self, params: Params, state: LRUState, x: Array, after: LRUState, d: tuple[LRUState, Array]) -> Any:
+    def backward(
+        self, params: Params, state: LRUState, x: Array, after: LRUState, d: tuple[LRUState, Array]
+    ) -> Gradients:
         """e is the whole gradient at s', and p = lambda s."""
         (ds, dy), (l_re, l_im) = d, self.eigenvalues(params)
         d_read, dw_y = self.product_backward(join(*after), params["w_y"], dy)
@@ -87,7 +101,11 @@ class LRU(BuiltInCell):
         return d_params | self.bias_backward(b_y=dy), _times((l_re, -l_im), e), dx
 
     def eigenvalues(self, params: Params) -> tuple[Array, Array]:
-        """The real and imaginary parts of lambda, each [H]."""
+        """The real and imaginary parts of lambda, each [H].
+
+        Args:
+            params: its parameters, as from `init`.
+        """
         radius, angle = jnp.exp(-jnp.exp(params["nu_log"])), jnp.exp(params["theta_log"])
         return radius * jnp.cos(angle), radius * jnp.sin(angle)
 

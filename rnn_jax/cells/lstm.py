@@ -1,7 +1,7 @@
 """The long short-term memory cell."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,18 @@ from jax import Array
 from jax.nn import sigmoid
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, checked
+from rnn_jax.cells.protocols import Gated, Recurrent
 from rnn_jax.initializers import Chrono
 
 
 class LSTMState(NamedTuple):
-    """The output and the memory, each [*batch, H]."""
+    """The state of an LSTM.
+
+    Args:
+        h: the output, [*batch, H].
+        c: the memory, [*batch, H].
+    """
 
     h: Array
     c: Array
@@ -50,11 +56,15 @@ def with_forget_bias(params: Params, key: Array, forget_bias: float, chrono: int
 
 
 @dataclass(frozen=True)
-class LSTM(BuiltInCell):
-    """z = x W_x + h W_h + b;  i, f, o = sigmoid(z_i, z_f, z_o);  g = tanh(z_g);  c' = f c + i g;  h' = o tanh(c').
+class LSTM(BuiltInCell, Gated, Recurrent):
+    """The long short-term memory cell.
 
-    `forget_bias` is added to the forget gate's initial bias. `chrono=T` instead draws biases for memories of up to
-    T steps, and gives the input gate their negatives.
+        z = x W_x + h W_h + b;  i, f, o = sigmoid(z_i, z_f, z_o);  g = tanh(z_g)
+        c' = f c + i g;  h' = o tanh(c')
+
+    Args:
+        forget_bias: is added to the forget gate's initial bias.
+        chrono: with T, draw those biases for memories of up to T steps instead. The input gate gets their negatives.
     """
 
     _: KW_ONLY
@@ -77,7 +87,7 @@ class LSTM(BuiltInCell):
         h = o * jnp.tanh(c)
         return LSTMState(h, c), h
 
-    def backward(self, params: Params, state: LSTMState, x: Array, after: LSTMState, d: LSTMState) -> Any:
+    def backward(self, params: Params, state: LSTMState, x: Array, after: LSTMState, d: LSTMState) -> Gradients:
         gates, tanh_c = self._gates(params, state, x), jnp.tanh(after.c)
         dc = d.c + d.h * gates.o * (1 - tanh_c**2)
         dz = gates.backward(state.c, dc, do=d.h * tanh_c)

@@ -1,7 +1,6 @@
 """The minimal GRU (Feng et al., 2024), whose gate reads only the input."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +8,19 @@ from jax import Array
 from jax.nn import sigmoid
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, HiddenState, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, HiddenState, checked
+from rnn_jax.cells.protocols import Gated
 from rnn_jax.initializers import Chrono
 
 
 @dataclass(frozen=True)
-class MinGRU(BuiltInCell):
-    """a = x W_x + b;  z = sigmoid(a_z);  n = a_n;  h' = (1 - z) h + z n.
+class MinGRU(BuiltInCell, Gated):
+    """The minimal GRU. It has no recurrent matrix, so it is linear in h.
 
-    It has no recurrent matrix, so it is linear in h. `chrono=T` draws the update gate's biases for memories of up to
-    T steps.
+        a = x W_x + b;  z = sigmoid(a_z);  n = a_n;  h' = (1 - z) h + z n
+
+    Args:
+        chrono: with T, draw the gate's biases for memories of up to T steps.
     """
 
     _: KW_ONLY
@@ -40,7 +42,7 @@ class MinGRU(BuiltInCell):
         h = (1 - z) * state.h + z * n
         return HiddenState(h), h
 
-    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Any:
+    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Gradients:
         z, n = self._gates(params, x)
         da = join(d.h * (n - state.h) * z * (1 - z), d.h * z)
         dx, dw_x = self.product_backward(x, params["w_x"], da)

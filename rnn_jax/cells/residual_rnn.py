@@ -1,17 +1,17 @@
 """A plain RNN with a linear path from its input."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, HiddenState, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, HiddenState, checked
+from rnn_jax.cells.protocols import Gated, Recurrent
 
 
 @dataclass(frozen=True)
-class ResidualRNN(BuiltInCell):
+class ResidualRNN(BuiltInCell, Gated, Recurrent):
     """h' = tanh(x W + h W_h + b) + x P, where `w_x` holds W and P side by side."""
 
     gate_names = ("hidden", "skip")
@@ -25,7 +25,7 @@ class ResidualRNN(BuiltInCell):
         a, skip = self._terms(params, state, x)
         return HiddenState(a + skip), a + skip
 
-    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Any:
+    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Gradients:
         a, _ = self._terms(params, state, x)
         dz = d.h * (1 - a**2)
         dx, dw_x = self.product_backward(x, params["w_x"], join(dz, d.h))

@@ -1,18 +1,22 @@
 """The plain (Elman) RNN."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array
 
 from rnn_jax.cells.activations import Activation, activate, activate_backward, as_gate, check_activation
 from rnn_jax.cells.arrays import Params
-from rnn_jax.cells.base import BuiltInCell, HiddenState, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, HiddenState, checked
+from rnn_jax.cells.protocols import Gated, Recurrent
 
 
 @dataclass(frozen=True)
-class RNN(BuiltInCell):
-    """h' = act(x W_x + h W_h + b), where act is tanh, ReLU or leaky ReLU (slope 0.01)."""
+class RNN(BuiltInCell, Gated, Recurrent):
+    """The plain RNN: h' = act(x W_x + h W_h + b).
+
+    Args:
+        activation: `"tanh"`, `"relu"`, or `"leaky_relu"` with a slope of 0.01.
+    """
 
     activation: Activation = "tanh"
 
@@ -27,7 +31,7 @@ class RNN(BuiltInCell):
         h = activate(self.activation, self.add_bias(self.linear(params, state.h, x), params))
         return HiddenState(h), h
 
-    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Any:
+    def backward(self, params: Params, state: HiddenState, x: Array, after: HiddenState, d: HiddenState) -> Gradients:
         dz = activate_backward(self.activation, after.h, d.h)
         d_params, dh, dx = self.linear_backward(params, state.h, x, dz)
         return d_params | self.bias_backward(b=dz), HiddenState(dh), dx

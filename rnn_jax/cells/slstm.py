@@ -1,19 +1,27 @@
 """The scalar LSTM of xLSTM (Beck et al., 2024), with one head."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid, sigmoid
 
 from rnn_jax.cells.arrays import Params, join
-from rnn_jax.cells.base import BuiltInCell, checked
+from rnn_jax.cells.base import BuiltInCell, Gradients, checked
 from rnn_jax.cells.lstm import with_forget_bias
+from rnn_jax.cells.protocols import Gated, Recurrent
 
 
 class SLSTMState(NamedTuple):
-    """Each is [*batch, H]. The memory `c` and its normaliser `n` are held divided by exp(m), the stabiliser."""
+    """The state of an `SLSTM`. Each field is [*batch, H].
+
+    Args:
+        h: the output.
+        c: the memory, divided by exp(m).
+        n: its normaliser, divided by exp(m).
+        m: the stabiliser.
+    """
 
     h: Array
     c: Array
@@ -32,7 +40,7 @@ class _Gates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SLSTM(BuiltInCell):
+class SLSTM(BuiltInCell, Gated, Recurrent):
     """An LSTM with an exponential input gate, whose output is a weighted mean of its candidates.
 
         z = x W_x + h W_h + b;  g = tanh(z_g);  o = sigmoid(z_o)
@@ -40,7 +48,11 @@ class SLSTM(BuiltInCell):
         c' = f c + i g;  n' = f n + i;  h' = o c' / n'
 
     The stabiliser m changes no output, and keeps f and i at most 1. An empty memory, n = 0, has a = -inf, so n' is
-    never below 1. `forget_bias` and `chrono` are the LSTM's.
+    never below 1.
+
+    Args:
+        forget_bias: is added to the forget gate's initial bias.
+        chrono: as in `LSTM`.
     """
 
     _: KW_ONLY
@@ -62,7 +74,7 @@ class SLSTM(BuiltInCell):
         h = o * (c / n)
         return SLSTMState(h, c, n, m), h
 
-    def backward(self, params: Params, state: SLSTMState, x: Array, after: SLSTMState, d: SLSTMState) -> Any:
+    def backward(self, params: Params, state: SLSTMState, x: Array, after: SLSTMState, d: SLSTMState) -> Gradients:
         i, f, g, o, _, keeps, log_f = self._gates(params, state, x)
         c, n = f * state.c + i * g, f * state.n + i
         mean, d_mean = c / n, d.h * o / n

@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import tyro
 from tyro.conf import Positional
 
 from rnn_jax.tasks.settings import SeriesSettings, TextSettings
+
+
+class Sources(TypedDict):
+    encoding: str | None
+    init_from: Path | None
+
+
+class TextSources(Sources):
+    validation: Path | None
+    test: Path | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +31,11 @@ class Output:
     init_from: Path | None = None
     """Fine-tune: start from this run's parameters."""
 
+    @property
+    def sources(self) -> Sources:
+        """What a run reads besides its file."""
+        return {"encoding": self.encoding, "init_from": self.init_from}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainText(Output):
@@ -33,6 +48,10 @@ class TrainText(Output):
     test: Path | None = None
     """Scored once, at the end."""
     settings: Annotated[TextSettings, tyro.conf.arg(name="")]
+
+    @property
+    def sources(self) -> TextSources:
+        return {"validation": self.validation, "test": self.test, **super().sources}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +105,7 @@ class RunOnFile(Run):
     consecutive: bool = False
     """Take the rows, in time order, as equal steps."""
     decimal: Literal["point", "comma"] | None = None
+    """The decimal mark."""
     date_format: str | None = None
     """Such as %d/%m/%Y."""
 
@@ -110,6 +130,7 @@ class Sample(Run):
     """Continue a prompt."""
 
     prompt: str = ""
+    """The text to continue."""
     length: int = 300
     """Tokens to add."""
     temperature: float = 0.8
@@ -117,6 +138,7 @@ class Sample(Run):
     top_k: int | None = None
     """Draw among this many likeliest tokens."""
     seed: int = 0
+    """Another seed gives another text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,13 +158,18 @@ class Diagnose(Run):
     """Print the findings and measurements as one JSON object."""
 
 
-COMMANDS: dict[str, type] = {
-    "train text": TrainText,
-    "train series": TrainSeries,
-    "eval": Eval,
-    "sample": Sample,
-    "predict": Predict,
-    "diagnose": Diagnose,
-    "sweep text": SweepText,
-    "sweep series": SweepSeries,
-}
+def _named(name: str, description: str | None = None) -> object:
+    return tyro.conf.subcommand(name, description=description)
+
+
+type Command = TrainText | TrainSeries | Eval | Sample | Predict | Diagnose
+_Train = Annotated[TrainText, _named("text")] | Annotated[TrainSeries, _named("series")]
+_Sweep = Annotated[SweepText, _named("text")] | Annotated[SweepSeries, _named("series")]
+COMMANDS = (
+    Annotated[_Train, _named("train", "Train a language model or a forecaster.")]
+    | Eval
+    | Sample
+    | Predict
+    | Diagnose
+    | Annotated[_Sweep, _named("sweep", "Compare settings over several seeds.")]
+)

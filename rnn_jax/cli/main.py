@@ -8,14 +8,14 @@ import os
 import signal
 import sys
 from importlib import metadata
-from typing import Any
 
 import tyro
 
-from rnn_jax.cli.flags import COMMANDS
+from rnn_jax.cli.flags import COMMANDS, Command
 from rnn_jax.errors import InputError, is_out_of_memory
 from rnn_jax.writing import printable
 
+DESCRIPTION = "Train recurrent networks, and see what the gradient does. Each command has --help."
 OUT_OF_MEMORY = "out of memory. Use --checkpoint 16, a shorter --window, a smaller --batch, or --accumulate 4"
 
 
@@ -29,7 +29,7 @@ class _Messages(logging.Handler):
 def _quiet_orbax() -> None:
     """When a checkpoint fails, each of orbax's pending reads and writes prints a traceback. One message is enough."""
 
-    def report(unraisable: Any) -> None:
+    def report(unraisable: sys.UnraisableHookArgs) -> None:
         if str(unraisable.exc_value) != "Event loop is closed":
             sys.__unraisablehook__(unraisable)
 
@@ -38,29 +38,19 @@ def _quiet_orbax() -> None:
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.ERROR)
 
 
-def parse(arguments: list[str]) -> Any:
+def parse(arguments: list[str]) -> Command:
     for flag in ("--target", "--inputs", "--known", "--missing", "--quantiles"):  # the parser would keep only the last
         if sum(argument.partition("=")[0] == flag for argument in arguments) > 1:
             raise InputError(f"give {flag} once, with all its values: {flag} A B")
-    for name, flags in COMMANDS.items():
-        words = name.split()
-        if arguments[: len(words)] == words:
-            config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
-            try:
-                with contextlib.redirect_stderr(complaint := io.StringIO()):  # it may quote a file's name
-                    return tyro.cli(flags, prog=f"rnn-jax {name}", args=arguments[len(words) :], config=config)
-            finally:
-                print(printable(complaint.getvalue()), end="", file=sys.stderr)
     if arguments == ["--version"]:
         print(metadata.version("rnn-jax"))
         raise SystemExit(0)
-    lines = [f"  rnn-jax {name:14}{flags.__doc__}" for name, flags in COMMANDS.items()]
-    usage = "\n".join(["Train recurrent networks, and see what the gradient does. Each command has --help.\n", *lines])
-    if arguments[-1:] in (["--help"], ["-h"]):
-        print(usage)
-        raise SystemExit(0)
-    print(f"rnn-jax: {' '.join(arguments[:2])!r} is not a command.\n" * bool(arguments) + usage, file=sys.stderr)
-    raise SystemExit(2)
+    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
+    try:
+        with contextlib.redirect_stderr(complaint := io.StringIO()):  # it may quote a file's name
+            return tyro.cli(COMMANDS, prog="rnn-jax", description=DESCRIPTION, args=arguments, config=config)
+    finally:
+        print(printable(complaint.getvalue()), end="", file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -134,7 +134,7 @@ def _is_lookup(node: Node, length: int) -> bool:
     if node.op != "gather" or node.args[0].varies or not node.varies:
         return False
     (table, ids), fill = node.args, node.params["fill_value"]
-    whole_rows = node.params["dimension_numbers"] == lax.GatherDimensionNumbers(*_by_rows(ids.shape)[:3])
+    whole_rows = node.params["dimension_numbers"] == lax.GatherDimensionNumbers((len(ids.shape) - 1,), (0,), (0,))
     whole_rows &= node.shape == (*ids.shape[:-1], table.shape[-1])
     return (
         whole_rows and (fill is None or not abs(fill) > 0) and _pays(table.shape, ids, length)

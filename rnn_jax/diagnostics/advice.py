@@ -4,13 +4,13 @@ It is written with arguments, as `lr=0.003`. `as_flags` turns those into a comma
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rnn_jax.diagnostics.history import History
+from rnn_jax.trees import Tree
 
 USUAL_ADAM_RATES, USUAL_SGD_RATE = (1e-3, 1e-2), 0.5
 
@@ -40,7 +40,7 @@ class Advice:
     history: History
     clip: float | None
 
-    def __getitem__(self, setting: str) -> Any:
+    def __getitem__(self, setting: str) -> Tree:
         return self.history.settings.get(setting)
 
     @property
@@ -73,7 +73,7 @@ class Advice:
     def raise_rate(self, factor: float = 10) -> str:
         return self._rate("raise", lambda rate: max(rate * factor, 0 if self.is_sgd else USUAL_ADAM_RATES[0]))
 
-    def _rate(self, verb: str, changed: Any) -> str:
+    def _rate(self, verb: str, changed: Callable[[float], float]) -> str:
         if self.rate is None or self.optimizer is None:
             return f"{verb} the optimiser's rate tenfold or more"
         return f"{verb} the rate to lr={rounded(changed(self.rate))}"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from rnn_jax import trees
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.trees import Tree
 
 _STATIC = {"static": True}
@@ -21,11 +22,11 @@ _STATIC = {"static": True}
 class Unrolled:
     params: Tree
     xs: Tree
-    arrays: dict[str, Any]  # state, mask, reset and restart
+    arrays: dict[str, Tree]  # state, mask, reset and restart
     ys: Tree
     dys: Tree  # dL/dys; where the loss reads only the final state, as if that were the last output
-    reads_state: Any  # whether the loss reads the final state
-    layer: Any = field(metadata=_STATIC)
+    reads_state: Array | np.bool | None  # whether the loss reads the final state
+    layer: Layer = field(metadata=_STATIC)
     truncate: int | None = field(metadata=_STATIC)
     leading: tuple[int, ...] = field(metadata=_STATIC)  # (time, *batch)
 
@@ -71,18 +72,18 @@ class Unrolled:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scored:
-    losses: Any  # one for each target
-    weights: Any  # dL/dlosses
-    predictions: Any  # None for labels
-    targets: Any
-    mask: Any
-    got_probabilities: Any  # in place of logits
+    losses: Array  # one for each target
+    weights: Tree  # dL/dlosses
+    predictions: Array | None  # None for labels
+    targets: Array
+    mask: Array | None
+    got_probabilities: Array | bool  # in place of logits
     classes: int | None = field(metadata=_STATIC)
 
     def with_gradient(self, gradient: Array) -> Scored:
         return dataclasses.replace(self, weights=gradient)
 
-    def by_row(self, values: Any, rows: int) -> np.ndarray | None:
+    def by_row(self, values: Array | np.ndarray, rows: int) -> np.ndarray | None:
         """Values shaped like the targets, as [steps, rows, n]. None if no axis holds the rows."""
         shape = self.targets.shape
         if rows == 1 and shape[1:2] != (1,):

@@ -1,7 +1,6 @@
 """Looking inside a user's loss function: each `unroll` call and each loss, with the gradient that reaches it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jax.extend.core import get_opaque_trace_state
 from rnn_jax import trees
 from rnn_jax.backend import compiled_by_content
 from rnn_jax.bptt.checks import leading_shape
-from rnn_jax.bptt.protocols import Timeline
+from rnn_jax.bptt.options import UnrollOptions
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics.calls import Captured, Scored, Unrolled
 from rnn_jax.diagnostics.nested import Mailbox
@@ -30,12 +30,11 @@ def value_function(loss: LossFunction, params: Tree, state: Tree, key: Array | N
     return value_of
 
 
-def checked_call(layer: Any, xs: Tree, options: dict[str, Any]) -> tuple[Tree, dict[str, Any], tuple[int, ...]]:
-    """The inputs and the options with their flags as arrays, and the shape (time, *batch)."""
+def checked_call(layer: Layer, xs: Tree, options: UnrollOptions) -> tuple[Tree, dict[str, Tree], tuple[int, ...]]:
+    """The inputs; the state, restart and flags, as arrays; and the shape (time, *batch)."""
     xs = jax.tree.map(jnp.asarray, xs)
-    flags = {name: None if options[name] is None else jnp.asarray(options[name]) for name in ("mask", "reset")}
-    state = options["restart"] if options["state"] is None else options["state"]
-    return xs, options | flags, tuple(leading_shape(layer, xs, state, Timeline(**flags)))
+    flags = {"mask": trees.as_flags(options.get("mask")), "reset": trees.as_flags(options.get("reset"))}
+    return xs, flags | {name: options.get(name) for name in ("state", "restart")}, leading_shape(layer, xs, options)
 
 
 class _Recorder:
@@ -50,17 +49,18 @@ class _Recorder:
         self.results: list[Tree] = []
         self.count = 0
 
-    def unrolled(self, layer: Any, params: Tree, xs: Tree, options: dict[str, Any]) -> tuple[Tree, Tree]:
+    def unrolled(self, layer: Layer, params: Tree, xs: Tree, options: UnrollOptions) -> tuple[Tree, Tree]:
         with watched_by(None):
             result = run(layer, params, xs, **options)[:2]
-            xs, options, leading = checked_call(layer, xs, options)
-        arrays = {name: options[name] for name in ("state", "mask", "reset", "restart")}
+            xs, arrays, leading = checked_call(layer, xs, options)
         return self._tap(
-            result, Unrolled(params, xs, arrays, result[1], None, None, layer, options["truncate"], leading)
+            result, Unrolled(params, xs, arrays, result[1], None, None, layer, options.get("truncate"), leading)
         )
 
-    def scored(self, losses: Array, predictions: Any, targets: Any, mask: Any, classes: int | None) -> Array:
-        got_probabilities: Any = False
+    def scored(
+        self, losses: Array, predictions: Array | None, targets: Array, mask: Array | None, classes: int | None
+    ) -> Array:
+        got_probabilities: Array | bool = False
         if classes is not None and predictions is not None:
             sums = predictions.sum(-1)
             got_probabilities = (predictions >= 0).all() & (jnp.abs(sums - 1) < 1e-3).all(where=mask) & sums.any()

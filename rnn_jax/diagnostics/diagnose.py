@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,15 +24,31 @@ from rnn_jax.weights import as_arrays, weights_of
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    findings: list[Finding]  # the cause first
+    """What `diagnose` found. It prints as a report, and `report.Report` makes a page of it.
+
+    Args:
+        findings: each with its `name`, `evidence` and `fix`; the cause comes first.
+        loss: on the batch.
+        gradients: by parameter: norm, max, mean and std.
+        measurements: one for each `unroll` call.
+        history: the run's.
+        clip: the clip threshold, if it is known.
+        title: for the page.
+        labels: the first row's tokens, for the gates' heat map.
+        skill: 0 at chance, and 1 for a perfect model.
+        checked: what was looked at, in words.
+        unchecked: what could not be.
+    """
+
+    findings: list[Finding]
     loss: float
-    gradients: dict[str, dict[str, float]]  # by parameter: norm, max, mean and std
-    measurements: list[Measurements]  # one for each `unroll` call
+    gradients: dict[str, dict[str, float]]
+    measurements: list[Measurements]
     history: History
     clip: float | None = None
     title: str = "Diagnosis"
-    labels: tuple[str, ...] = ()  # the first row's tokens, for the gates' heat map
-    skill: float | None = None  # 0 at chance, 1 for a perfect model
+    labels: tuple[str, ...] = ()
+    skill: float | None = None
     checked: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
 
@@ -51,15 +66,19 @@ class Diagnosis:
         names = {*self.history.settings, "best"}
         return dataclasses.replace(self, findings=[f._replace(fix=as_flags(f.fix, names)) for f in self.findings])
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Tree]:
         """The findings and the headline numbers, ready for JSON."""
 
-        def describe(cell: CellMeasurements) -> dict[str, Any]:
+        def describe(cell: CellMeasurements) -> dict[str, Tree]:
             names = ("decay_rate", "horizon", "growth_rate", "spectral_radius", "lyapunov")
-            gates: Any = cell.gates and {
-                name: {"mean": g.mean, "saturated": g.low + g.high, "dead": g.dead} for name, g in cell.gates.items()
+            gates = {
+                name: {"mean": g.mean, "saturated": g.low + g.high, "dead": g.dead}
+                for name, g in (cell.gates or {}).items()
             }
-            return {name: getattr(cell, name) for name in names} | {"gates": gates, "gradient_by_lag": cell.lag}
+            return {name: getattr(cell, name) for name in names} | {
+                "gates": None if cell.gates is None else gates,
+                "gradient_by_lag": cell.lag,
+            }
 
         truncation = [
             m.truncation._asdict() | {"shortest": m.truncation.shortest_good_window} for m in self.measurements
@@ -89,7 +108,10 @@ def diagnose(
     """Diagnose the loss function that `rnn.train` takes. Every `rnn.unroll` call inside it is measured.
 
     Args:
+        loss: as for `train`.
+        params: those to judge.
         batch: best one that training has not seen, of 32 rows or more.
+        state: the recurrent state, for a loss function that takes one.
         history: from `rnn.train`. Without it, nothing is said about the rate or the curves.
         window: the window that training used, if this batch is longer. By default the call's `truncate`.
         clip: the clip threshold, if the history does not tell it.

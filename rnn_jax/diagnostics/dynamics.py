@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.hooks import Rescale
+from rnn_jax.bptt.options import UnrollOptions
 from rnn_jax.bptt.protocols import Layer, Record, is_record
 from rnn_jax.bptt.unroll import run
+from rnn_jax.cells.protocols import Gated, Recurrent
 from rnn_jax.initializers import spectral_radius
 from rnn_jax.trees import Tree
 
@@ -47,28 +50,44 @@ def records_by_name(records: Tree) -> dict[str, Record]:
     return named
 
 
-def recorded(layer: Layer, params: Tree, xs: Tree, **options: Any) -> dict[str, Record]:
+def recorded(layer: Layer, params: Tree, xs: Tree, **options: Unpack[UnrollOptions]) -> dict[str, Record]:
     return records_by_name(run(layer, params, xs, record=True, **options).records)
 
 
-def gate_values(cell: Layer, params: Tree, xs: Tree, **options: Any) -> dict[str, dict[str, Array] | None]:
-    """Each cell's gates [time, *batch, units] in forward time order; None for a cell without a `gates` method."""
+def gate_values(
+    cell: Layer, params: Tree, xs: Tree, **options: Unpack[UnrollOptions]
+) -> dict[str, dict[str, Array] | None]:
+    """Each cell's gates [time, *batch, units] in forward time order; None for a cell without a `gates` method.
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        **options: those of `unroll`.
+    """
     return {name: gates_of(record) for name, record in recorded(cell, params, xs, **options).items()}
 
 
 def gates_of(record: Record) -> dict[str, Array] | None:
-    if not hasattr(record.cell, "gates"):
+    if not isinstance(record.cell, Gated):
         return None
     return record.in_forward_order(jax.vmap(record.cell.gates, (None, 0, 0))(record.params, record.entering, record.xs))
 
 
 @functools.partial(jax.jit, static_argnames="name")
 def summarise_gate(name: str, values: Array, mask: Array | None = None) -> GateSummary:
-    """Of values [time, *batch, units], over the steps where `mask` is set."""
+    """A gate's mean, histogram, saturated shares and time scales.
+
+    Args:
+        name: as in `gate_values`. It tells the range: [-1, 1] for "tanh", active or not for "relu", and otherwise [0,
+            1].
+        values: [time, *batch, units].
+        mask: bool [time, *batch], False where a step does not count.
+    """
     return gate_summary(jnp, name, values, mask)
 
 
-def gate_summary(xp: Any, name: str, values: Any, mask: Any) -> GateSummary:
+def gate_summary(xp: ModuleType, name: str, values: Array, mask: Array | None) -> GateSummary:
     """In `jax.numpy`, or in NumPy, which spares a diagnosis a quarter of its compilation."""
     valid = xp.broadcast_to(True if mask is None else trees.align(mask, values), values.shape)
     values, valid = (v.reshape(len(v), -1, v.shape[-1]) for v in (values, valid))
@@ -79,7 +98,7 @@ def gate_summary(xp: Any, name: str, values: Any, mask: Any) -> GateSummary:
     place = (values + 1) / 2 if name == "tanh" else values
     low, high = place < SATURATION, place > 1 - SATURATION
 
-    def mean(v: Any, axes: tuple[int, ...] | None = None) -> Any:
+    def mean(v: Array, axes: tuple[int, ...] | None = None) -> Array:
         return xp.where(valid, v, 0).sum(axes, dtype=values.dtype) / valid.sum(axes, dtype=values.dtype)
 
     counts = xp.histogram(xp.where(valid & xp.isfinite(place), xp.clip(place, 0, 1), -1), BINS, (0, 1))[0]
@@ -95,8 +114,17 @@ def gate_summary(xp: Any, name: str, values: Any, mask: Any) -> GateSummary:
     )
 
 
-def recurrence(cell: Layer, params: Tree, xs: Tree, **options: Any) -> dict[str, Recurrence]:
-    """For each cell. A radius above 1 does not prove an explosion, since saturation damps it; the growth rate does."""
+def recurrence(cell: Layer, params: Tree, xs: Tree, **options: Unpack[UnrollOptions]) -> dict[str, Recurrence]:
+    """Each cell's `spectral_radius`, and the `growth_rate` a step by which its Jacobians stretch a gradient.
+
+    A radius above 1 does not prove an explosion, since saturation damps it. The growth rate does.
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        **options: those of `unroll`.
+    """
     return {name: recurrence_of(record) for name, record in recorded(cell, params, xs, **options).items()}
 
 
@@ -105,7 +133,7 @@ def recurrence_of(record: Record) -> Recurrence:
 
 
 def radius_of(record: Record) -> Array | None:
-    matrix = record.cell.recurrent_matrix(record.params) if hasattr(record.cell, "recurrent_matrix") else None
+    matrix = record.cell.recurrent_matrix(record.params) if isinstance(record.cell, Recurrent) else None
     return None if matrix is None else spectral_radius(matrix)
 
 
@@ -121,7 +149,7 @@ def _growth_rate(record: Record) -> Array:
         lambda _: jnp.zeros(leading, trees.real_dtype(jnp.float32, *trees.inexact_leaves(start))), start
     )
     # A reset would end the iteration, so the episodes are run as one.
-    options = {"state": start, "mask": mask, "rescale": Rescale("normalize")}
+    options: UnrollOptions = {"state": start, "mask": mask, "rescale": Rescale("normalize")}
     final, pull_back = jax.vjp(
         lambda p: trees.inexact_leaves(run(record.cell, record.params, record.xs, probe=p, **options).state), probe
     )

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Evidence:
         return cells_of(self.measurements)
 
     @property
-    def inputs(self) -> Any:
+    def inputs(self) -> Tree:
         """The batch's "inputs" or first member, or else what the first `unroll` read."""
         if isinstance(self.batch, dict) and "inputs" in self.batch:
             return self.batch["inputs"]

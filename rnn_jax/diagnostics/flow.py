@@ -1,8 +1,7 @@
 """The size of the gradient at every step, read from the reverse scan that training uses."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,10 @@ from jax import Array
 from rnn_jax import trees
 from rnn_jax.backend import compiled
 from rnn_jax.bptt.checks import leading_shape
-from rnn_jax.bptt.protocols import Layer, Timeline
+from rnn_jax.bptt.options import Method, UnrollOptions, separated
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import run
 from rnn_jax.trees import Tree
-
-ARRAY_OPTIONS = ("state", "mask", "reset", "restart", "key")
 
 
 class Flow(NamedTuple):
@@ -25,17 +23,30 @@ class Flow(NamedTuple):
     input: Array  # |dL / dx_t|
 
 
-def gradient_flow(cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], **options: Any) -> Flow:
-    """Measure the gradient of `loss(ys)` on its way back through time. `options` are those of `unroll`."""
+def gradient_flow(
+    cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], **options: Unpack[UnrollOptions]
+) -> Flow:
+    """The gradient's L2 norm at every step and row, on its way back through time.
+
+    Returns `state`, shaped like the state with each leaf [time, *batch], and `input` [time, *batch].
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        loss: a function from the outputs [time, *batch, features] to one number.
+        **options: those of `unroll`.
+    """
     ys, flow_of = probed(cell, params, xs, **options)
     return flow_of(jax.grad(loss, allow_int=True)(ys))
 
 
-def probed(layer: Layer, params: Tree, xs: Tree, **options: Any) -> tuple[Tree, Callable[[Tree], Flow]]:
+def probed(
+    layer: Layer, params: Tree, xs: Tree, **options: Unpack[UnrollOptions]
+) -> tuple[Tree, Callable[[Tree], Flow]]:
     """The outputs, and a function from dL/dys to the flow."""
-    flags = Timeline(*(None if options.get(name) is None else jnp.asarray(options[name]) for name in ("mask", "reset")))
     xs = jax.tree.map(jnp.asarray, xs)
-    leading = leading_shape(layer, xs, options.get("state"), flags)
+    leading = leading_shape(layer, xs, options)
     probe = zero_probe(layer, params, leading)
     ys, pull_back = jax.vjp(lambda probe, xs: run(layer, params, xs, probe=probe, **options).ys, probe, xs)
 
@@ -51,14 +62,14 @@ def zero_probe(layer: Layer, params: Tree, leading: tuple[int, ...]) -> Tree:
     return jax.tree.map(lambda _: jnp.zeros(leading, dtype), layer.initial_state(leading[1:]))
 
 
-def measure_compiled(measure: Callable, cell: Layer, params: Tree, xs: Tree, loss: Callable, **options: Any) -> Any:
-    """`measure(cell, params, xs, dys, **options)`, compiled. It gets dL/dys, so any `loss` shares its code."""
-    arrays = {name: options.pop(name) for name in ARRAY_OPTIONS if name in options}
-    arrays |= {name: jnp.asarray(arrays[name]) for name in ("mask", "reset") if arrays.get(name) is not None}
-    own = {name: options.pop(name) for name in inspect.getfullargspec(measure).kwonlyargs}
-    dys = jax.grad(loss, allow_int=True)(run(cell, params, xs, **arrays, **options).ys)
-    return compiled(_with_options, measure, cell, tuple((own | options).items()))(params, xs, dys, **arrays)
+def measure_compiled(
+    measure: Callable, own: tuple, cell: Layer, params: Tree, xs: Tree, loss: Callable, options: UnrollOptions
+) -> Tree:
+    """`measure(*own, cell, params, xs, dys, **options)`, compiled. It gets dL/dys, so any `loss` shares its code."""
+    dys = jax.grad(loss, allow_int=True)(run(cell, params, xs, **options).ys)
+    method, arrays = separated(options)
+    return compiled(_with_options, measure, method, *own, cell)(params, xs, dys, **arrays)
 
 
-def _with_options(measure: Callable, cell: Layer, options: tuple, *args: Tree, **arrays: Tree) -> Any:
-    return measure(cell, *args, **dict(options), **arrays)
+def _with_options(measure: Callable, method: Method, *args: Tree, **arrays: Tree) -> Tree:
+    return measure(*args, **method.options, **arrays)

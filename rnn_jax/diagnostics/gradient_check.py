@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array
 
 from rnn_jax import trees
+from rnn_jax.bptt.options import UnrollOptions
 from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.trees import Tree
+from rnn_jax.writing import table
 
 STEP = 1e-6
 MANUAL_TOLERANCE, DIFFERENCE_TOLERANCE, LOOP_TOLERANCE = 1e-9, 1e-5, 1e-4
 
 Named = dict[str, np.ndarray]
-Objective = Callable[[Tree, dict[str, Any]], Array]  # of a point and `unroll`'s options
+Objective = Callable[[Tree, UnrollOptions], Array]  # of a point and `unroll`'s options
 
 
 class Row(NamedTuple):
@@ -51,14 +53,12 @@ class GradientCheck:
         return self.ok
 
     def __repr__(self) -> str:
-        table = [["", "manual", "autodiff", "finite diff.", "man. vs auto.", "vs finite", "as trained", ""]]
-        for row in self.rows:
+        def cells(row: Row) -> list[str]:
             numbers = [f"{v:.6e}" for v in row[1:4]] + [f"{v:.1e}" for v in row[4:7]]
-            table.append([row.name, *numbers, "ok" if row.ok else "WRONG"])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, rest, widths, strict=True)]) for name, *rest in table
-        )
+            return [row.name, *numbers, "ok" if row.ok else "WRONG"]
+
+        header = ["", "manual", "autodiff", "finite diff.", "man. vs auto.", "vs finite", "as trained", ""]
+        return table(header, map(cells, self.rows))
 
 
 def check_gradients(
@@ -68,17 +68,24 @@ def check_gradients(
     loss: Callable[[Tree], Array] | None = None,
     *,
     samples: int = 8,
-    **options: Any,
+    **options: Unpack[UnrollOptions],
 ) -> GradientCheck:
-    """Check the gradient of `loss(ys)` for each parameter, and for the inputs.
+    """Check the gradient of each parameter, and of the inputs. The result prints as a table, and is true if all agree.
 
     It is checked in float64 on the CPU, and then as training computes it: in the parameters' own precision, on the
-    default device, by the native loop where that runs. The default loss is a random projection of the outputs and the
-    final state. Finite differences probe `samples` entries of each array, with truncation and rescaling off, since
-    those change the gradient but not the loss.
+    default device, by the native loop where that runs.
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        loss: from the outputs to one number. By default a random projection of the outputs and the final state.
+        samples: the entries of each array that finite differences probe. Truncation and rescaling are off for that,
+            since they change the gradient but not the loss.
+        **options: those of `unroll`.
     """
 
-    def objective(point: Tree, options: dict[str, Any]) -> Array:
+    def objective(point: Tree, options: UnrollOptions) -> Array:
         state, ys = unroll(cell, point["params"], point["xs"], **options)
         return _random_projection((state, ys)) if loss is None else loss(ys)
 
@@ -97,15 +104,16 @@ def check_gradients(
                 manual, autodiff = (g[name].reshape(-1) for g in true)
                 entries = [np.abs(autodiff).argmax(), *np.random.default_rng(0).permutation(manual.size)[: samples - 1]]
                 differences = np.array([_finite_difference(value, named, name, entry) for entry in entries])
-                gaps = np.maximum(np.abs(manual[entries] - differences), np.abs(autodiff[entries] - differences))
-                worst = gaps.argmax()
-                shown = (v.item() for v in (manual[entries[worst]], autodiff[entries[worst]], differences[worst]))
+                sampled = np.stack([manual.take(entries), autodiff.take(entries), differences])
+                gaps = np.abs(sampled - differences).max(0)
+                worst = int(gaps.argmax())
+                shown = sampled[:, worst].tolist()
                 errors = np.max([_gap(a, b, name) for a, b in (true, asked)]) / scale, gaps[worst] / scale
                 rows.append(Row(name.removeprefix("params."), *shown, *map(float, (*errors, *loop_errors[name]))))
     return GradientCheck(rows)
 
 
-def _errors_as_trained(objective: Objective, point: Tree, options: dict[str, Any]) -> dict[str, tuple[float, float]]:
+def _errors_as_trained(objective: Objective, point: Tree, options: UnrollOptions) -> dict[str, tuple[float, float]]:
     """Each array's error and tolerance. A recurrence can amplify rounding, so a nudge measures how much."""
     rng, gradients = np.random.default_rng(0), _by_both_methods(objective, options)
 
@@ -121,7 +129,7 @@ def _errors_as_trained(objective: Objective, point: Tree, options: dict[str, Any
     }
 
 
-def _by_both_methods(objective: Objective, options: dict[str, Any]) -> Callable[[Tree], list[Named]]:
+def _by_both_methods(objective: Objective, options: UnrollOptions) -> Callable[[Tree], list[Named]]:
     """Manual first. Integer and empty arrays are left out."""
     both = [options | {"gradient": "manual"}, options | {"gradient": "autodiff", "loop": "auto"}]
     compiled = jax.jit(lambda point: [jax.grad(objective, allow_int=True)(point, chosen) for chosen in both])
@@ -143,16 +151,15 @@ def _gap(a: Named, b: Named, name: str) -> float:
 
 def _random_projection(tree: Tree) -> Array:
     rng = np.random.default_rng(0)
-    parts = [part for v in trees.inexact_leaves(tree) for part in ((v.real, v.imag) if trees.is_complex(v) else (v,))]
-    return sum((jnp.vdot(v, rng.normal(size=v.shape)) for v in parts), jnp.zeros(()))
+    return sum((jnp.vdot(v, rng.normal(size=v.shape)) for v in trees.real_parts(tree)), jnp.zeros(()))
 
 
-def _to_host(leaf: Any) -> Any:
+def _to_host(leaf: Tree) -> Tree:
     is_plain_array = isinstance(leaf, jax.Array) and not trees.is_key(leaf)
     return np.asarray(leaf) if is_plain_array else leaf
 
 
-def _finite_difference(value: Callable, named: Named, name: str, entry: Any) -> complex:
+def _finite_difference(value: Callable, named: Named, name: str, entry: np.integer) -> complex:
     """For z = x + iy, JAX's gradient is dL/dx - i dL/dy."""
 
     def shifted(step: complex) -> float:

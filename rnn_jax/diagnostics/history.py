@@ -8,11 +8,11 @@ import math
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rnn_jax.losses.calling import SCALARS
+from rnn_jax.trees import Tree
 
 FALL_BACK = 0.01
 
@@ -23,14 +23,17 @@ class History:
     """`history["loss"]` is a column with one entry a step, and so is each of the loss's `metrics`, by its name.
 
     `history.validation` maps steps to validation losses, and `history.validation_metrics[name]` to a metric's values.
+
+    Args:
+        records: one for each step, as `callback` gets them.
     """
 
-    def __init__(self, records: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, records: Iterable[dict[str, Tree]] = ()) -> None:
         self._columns = {name: array("f") for name in SCALARS}
         self.validation: dict[int, float] = {}
         self.validation_metrics: dict[str, dict[int, float]] = {}
         self.gradients: dict[str, dict[str, float]] = {}  # each parameter's latest statistics
-        self.settings: dict[str, Any] = {}  # the run's, if known, so that advice can start from them
+        self.settings: dict[str, Tree] = {}  # the run's, if known, so that advice can start from them
         self.best_fingerprint: str | None = None  # of the best parameters, if the run fell back from them
         self.file_size = self.lines = 0  # the bytes and the lines that `read` found
         for record in records:
@@ -38,7 +41,12 @@ class History:
 
     @classmethod
     def read(cls, path: Path, steps: int) -> History:
-        """The first `steps` records of a file of JSON lines. Those that it has lost hold NaN."""
+        """From a run's records. Those that the file has lost hold NaN.
+
+        Args:
+            path: its `metrics.jsonl`.
+            steps: how many to read.
+        """
         history = cls()
         with path.open("rb") if path.exists() else io.BytesIO() as lines:
             for line in itertools.takewhile(lambda line: line.endswith(b"\n"), itertools.islice(lines, steps)):
@@ -51,7 +59,12 @@ class History:
             log.warning("%s has lost its records after step %d; the run goes on without them.", path, history.lines)
         return history
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: dict[str, Tree]) -> None:
+        """Append a step.
+
+        Args:
+            record: as `callback` gets it.
+        """
         metrics = record.get("metrics", {})
         for name in metrics:
             if name not in self._columns:
@@ -62,7 +75,8 @@ class History:
             self.add_validation(len(self), record)
         self.gradients = record.get("gradients", self.gradients)
 
-    def add_validation(self, step: int, record: dict[str, Any]) -> None:
+    def add_validation(self, step: int, record: dict[str, Tree]) -> None:
+        """Internal. For an evaluation whose record was lost."""
         self.validation[step] = _number(record["validation_loss"])
         for name, value in record.get("validation_metrics", {}).items():
             self.validation_metrics.setdefault(name, {})[step] = _number(value)
@@ -79,6 +93,12 @@ class History:
         return self.last(name, len(self))
 
     def last(self, name: str, count: int) -> np.ndarray:
+        """The end of a column.
+
+        Args:
+            name: such as "loss".
+            count: how many steps.
+        """
         return np.array(self._columns[name][max(0, len(self) - count) :], np.float64)
 
     @property
@@ -102,7 +122,7 @@ class History:
         return sum(step > best for step in self.validation)
 
 
-def _record(line: bytes) -> dict[str, Any]:
+def _record(line: bytes) -> dict[str, Tree]:
     try:
         return dict(json.loads(line))
     except TypeError, ValueError:
@@ -118,7 +138,7 @@ def finite_mean(values: np.ndarray) -> float:
     return float(values.mean()) if values.size else math.nan
 
 
-def without_nan(value: Any) -> Any:
+def without_nan(value: Tree) -> Tree:
     """JSON has no NaN or infinity: they become null."""
     if isinstance(value, dict):
         return {name: without_nan(v) for name, v in value.items()}

@@ -6,13 +6,14 @@ step alone, and the curves are averaged over rows and positions.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rnn_jax import trees
+from rnn_jax.bptt.options import UnrollOptions
 from rnn_jax.bptt.protocols import Layer, is_record
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics.flow import Flow, measure_compiled, probed
@@ -29,17 +30,31 @@ class LagCurves(NamedTuple):
 
 
 def gradient_by_lag(
-    cell: Layer, params: Tree, xs: Tree, loss: Callable[[Tree], Array], *, passes: int = 2, **options: Any
+    cell: Layer,
+    params: Tree,
+    xs: Tree,
+    loss: Callable[[Tree], Array],
+    *,
+    passes: int = 2,
+    **options: Unpack[UnrollOptions],
 ) -> LagCurves:
-    """Follow one step's share of `loss(ys)` back through time, at `passes` positions in each row.
+    """Follow one step's share of the loss back through time. Masked steps do not count as lag.
 
-    The positions are spread over the later half of the steps that the loss reads (for a backward direction, the
-    earlier half). Masked steps do not count as lag.
+    Returns the norms' geometric means by lag: `state`, shaped like the state with each leaf [time], and `input` [time].
+
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        loss: a function from the outputs [time, *batch, features] to one number.
+        passes: the positions in each row that are followed. They are spread over the later half of the steps that the
+            loss reads; for a backward direction, the earlier half.
+        **options: those of `unroll`.
     """
-    return measure_compiled(_by_lag, cell, params, xs, loss, passes=passes, **options)
+    return measure_compiled(_by_lag, (passes,), cell, params, xs, loss, options)
 
 
-def _by_lag(cell: Layer, params: Tree, xs: Tree, dys: Tree, *, passes: int, **options: Any) -> LagCurves:
+def _by_lag(passes: int, cell: Layer, params: Tree, xs: Tree, dys: Tree, **options: Unpack[UnrollOptions]) -> LagCurves:
     _, flow_of = probed(cell, params, xs, **options)
     leading = jax.eval_shape(flow_of, dys).input.shape
     valid = jnp.ones(leading, bool) if options.get("mask") is None else jnp.asarray(options["mask"])
@@ -106,7 +121,11 @@ def _sum_by_lag(norms: Array, source: Array, valid: Array) -> Array:
 
 
 def decay_rate(curve: Array) -> Array:
-    """The factor by which the gradient changes with each step back, from a straight line through its logarithm."""
+    """The factor by which the gradient changes with each step back, from a straight line through its logarithm.
+
+    Args:
+        curve: norms by lag, [time], as from `gradient_by_lag`.
+    """
     known = jnp.isfinite(curve) & (curve > 0)
     lags, logs = jnp.arange(len(curve), dtype=curve.dtype), jnp.log(jnp.where(known, curve, 1))
     centred = jnp.where(known, lags - jnp.mean(lags, where=known), 0)
@@ -114,6 +133,11 @@ def decay_rate(curve: Array) -> Array:
 
 
 def memory_horizon(curve: Array, share: float = HORIZON_SHARE) -> Array:
-    """The longest lag at which the gradient still has `share` of its size at the loss's own step."""
+    """The longest lag at which the gradient still has a share of its size at the loss's own step.
+
+    Args:
+        curve: norms by lag, [time], as from `gradient_by_lag`.
+        share: that share.
+    """
     first = curve[jnp.argmax(curve > 0)]
     return jnp.max(jnp.where(curve >= share * first, jnp.arange(len(curve)), 0))

@@ -1,7 +1,6 @@
 """Lyapunov exponents, by carrying an orthonormal frame along the trajectory (the method of Benettin and others)."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,9 @@ from rnn_jax import trees
 from rnn_jax.backend import compiled
 from rnn_jax.bptt.protocols import Layer, is_record
 from rnn_jax.bptt.unroll import run
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.diagnostics.state_vectors import MAX_SIZE, as_vectors, check_dynamical, jacobian_times, step_map
-from rnn_jax.trees import Tree
+from rnn_jax.trees import Flags, Tree
 
 
 def lyapunov_spectrum(
@@ -25,8 +25,8 @@ def lyapunov_spectrum(
     count: int | None = None,
     *,
     state: Tree = None,
-    mask: Any = None,
-    reset: Any = None,
+    mask: Flags | None = None,
+    reset: Flags | None = None,
     warmup: int | None = None,
 ) -> Array:
     """The rates at which small changes to the state grow: [*batch, count], in nats a step, largest first.
@@ -56,7 +56,14 @@ def lyapunov_spectrum(
 
 
 def _spectrum(
-    cell: Layer, count: int | None, warmup: int | None, params: Tree, xs: Tree, state: Tree, mask: Any, reset: Any
+    cell: Layer,
+    count: int | None,
+    warmup: int | None,
+    params: Tree,
+    xs: Tree,
+    state: Tree,
+    mask: Array | None,
+    reset: Array | None,
 ) -> Array:
     dtype = trees.real_dtype(jnp.float32, *(trees.inexact_leaves(params) or trees.inexact_leaves((xs, state))))
     params, xs, state = trees.cast_inexact((params, xs, state), dtype)
@@ -68,7 +75,14 @@ def _spectrum(
 
 
 def spectrum_along(
-    cell: Any, params: Tree, xs: Tree, entering: Tree, mask: Any, leading: tuple, count: int | None, warmup: int | None
+    cell: Stepping,
+    params: Tree,
+    xs: Tree,
+    entering: Tree,
+    mask: Array | None,
+    leading: tuple,
+    count: int | None,
+    warmup: int | None,
 ) -> Array:
     """Along a trajectory that has been run: `entering` is the state that each step read."""
     with jax.default_matmul_precision("highest"):
@@ -104,7 +118,7 @@ def _orthonormalise(m: Array) -> tuple[Array, Array]:
 
 
 @_orthonormalise.defjvp
-def _orthonormalise_derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _orthonormalise_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Tree, Tree]:
     """With C = Q^T dM R^-1, and L its part below the diagonal:
 
     d log diag(R) = diag(C),    dQ = dM R^-1 + Q (L - L^T - C)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array
 from rnn_jax import trees
 from rnn_jax.backend import compiled
 from rnn_jax.bptt.protocols import Layer, Record, is_record
+from rnn_jax.bptt.sequence import cuts
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics import lag
 from rnn_jax.diagnostics.calls import Unrolled
@@ -21,7 +22,7 @@ from rnn_jax.diagnostics.dynamics import GateSummary, gate_summary, gates_of, ra
 from rnn_jax.diagnostics.flow import Flow, zero_probe
 from rnn_jax.diagnostics.lyapunov import spectrum_along
 from rnn_jax.diagnostics.nested import has_rows
-from rnn_jax.diagnostics.truncation import TruncationCost, compare, cuts, window_sizes
+from rnn_jax.diagnostics.truncation import TruncationCost, compare, window_sizes
 from rnn_jax.trees import Tree
 
 SHOWN_STEPS, SHOWN_UNITS = 96, 64  # of the first row's gates
@@ -29,23 +30,23 @@ EXPONENTS, MAX_SPECTRUM_ROWS, SPECTRUM_PRODUCTS = 16, 8, 1 << 30
 
 
 class CellMeasurements(NamedTuple):
-    order: Any  # the cell's place in the network
-    backward: Any
-    lag: dict[str, Any]  # by state field: the gradient's norm [lag]
-    decay_rate: Any  # of the field that remembers longest, as is the horizon
-    horizon: Any
-    gradient_by_step: Any  # [time]: the largest norm over rows of the whole loss's gradient
-    typical_gradient_by_step: Any  # [time]: its mean over the valid rows
-    input_by_step: Any  # [time]: the largest norm over rows of the cell's input
-    state_by_step: Any
-    spectral_radius: Any  # None if unavailable, as are the gates
-    growth_rate: Any
+    order: int  # the cell's place in the network
+    backward: bool
+    lag: dict[str, Array]  # by state field: the gradient's norm [lag]
+    decay_rate: Array  # of the field that remembers longest, as is the horizon
+    horizon: Array
+    gradient_by_step: Array  # [time]: the largest norm over rows of the whole loss's gradient
+    typical_gradient_by_step: Array  # [time]: its mean over the valid rows
+    input_by_step: Array  # [time]: the largest norm over rows of the cell's input
+    state_by_step: Array
+    spectral_radius: Array | None  # None if unavailable, as are the gates
+    growth_rate: Array
     gates: dict[str, GateSummary] | None
-    gate_sample: dict[str, Any] | None  # by gate: [steps, units]
-    lyapunov: Any  # [rows, count]: the largest exponents of the first rows; None for a cell without dynamics
-    units_alike: Any  # whether they all hold the same value, which is not constant
-    chrono: Any  # how the cell was made, for the advice
-    leaky: Any
+    gate_sample: dict[str, Array] | None  # by gate: [steps, units]
+    lyapunov: Array | None  # [rows, count]: the largest exponents of the first rows; None for a cell without dynamics
+    units_alike: Array  # whether they all hold the same value, which is not constant
+    chrono: bool  # how the cell was made, for the advice
+    leaky: bool
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,14 @@ def cells_of(measurements: list[Measurements]) -> dict[str, CellMeasurements]:
     return {name: cell for m in measurements for name, cell in m.cells.items()}
 
 
-def measure(calls: list[Unrolled], window: int | None, meanwhile: Callable[[], Any]) -> list[Measurements]:
+def measure(calls: list[Unrolled], window: int | None, meanwhile: Callable[[], object]) -> list[Measurements]:
     """`meanwhile` is other work, for while the first program compiles on another core."""
-    programs: dict[Any, Callable] = {}  # a user's cell is traced once, however many calls use it
+    programs: dict[tuple[int, int | None], Callable] = {}  # a user's cell is traced once, however many calls use it
     measurements = []
     for k, call in enumerate(calls):
         size, prefix = window or call.truncate, f"call {k}: " * (len(calls) > 1)
         program = programs.setdefault((id(call.layer), size), compiled(_measure, call.layer, size, quickly=True))
-        if k == 0 and hasattr(program, "lower"):
+        if k == 0 and isinstance(program, jax.stages.Wrapped):
             with ThreadPoolExecutor(1) as pool:
                 compiling = pool.submit(program.lower(call).compile)
                 meanwhile()
@@ -76,7 +77,7 @@ def measure(calls: list[Unrolled], window: int | None, meanwhile: Callable[[], A
         try:
             cells, truncation = jax.device_get(program(call))
         except jax.errors.UnexpectedTracerError:  # the cell reads a value of the loss function's from its closure
-            unknown: Any = np.array([call.length]), np.full(1, np.nan), np.full(1, np.nan)
+            unknown: Tree = np.array([call.length]), np.full(1, np.nan), np.full(1, np.nan)
             measurements.append(Measurements({}, TruncationCost(*unknown), call.length, None, reached=False))
             continue
         ordered = sorted(cells.items(), key=lambda item: item[1].order)
@@ -106,7 +107,7 @@ def _measure(layer: Layer, window: int | None, call: Unrolled) -> tuple[dict[str
     length, leading, mask = call.length, call.leading, call.arrays["mask"]
     valid = jnp.ones(leading, bool) if mask is None else mask
 
-    def backward(size: Any, source: Array) -> tuple[Tree, list[Array], Flow]:
+    def backward(size: Array, source: Array) -> tuple[Tree, list[Array], Flow]:
         def outputs(params: Tree, probe: Tree) -> tuple[list[Array], Tree]:
             result = run(layer, params, call.xs, probe=probe, cut=cuts(length, size), record=True, **call.arrays)
             return trees.inexact_leaves(result.ys), result.records
@@ -133,7 +134,7 @@ def _measure(layer: Layer, window: int | None, call: Unrolled) -> tuple[dict[str
         return lag.geometric_means(jax.tree.map(lambda v: v[None], sums))
 
     curves = lag.by_direction(records, {way: lags(k) for k, way in enumerate(directions)})
-    structure: Any = jax.tree.structure(records, is_leaf=is_record)
+    structure: Tree = jax.tree.structure(records, is_leaf=is_record)
     by_cell, whole = structure.flatten_up_to, jax.tree.map(lambda v: v[0], flows.state)
     parts = zip(records_by_name(records).items(), by_cell(curves.state), by_cell(whole), strict=True)
     cells = {name: _measure_cell(k, record, own, norms, mask) for k, ((name, record), own, norms) in enumerate(parts)}

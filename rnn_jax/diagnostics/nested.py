@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from rnn_jax import trees
+from rnn_jax.bptt.protocols import Runnable
 from rnn_jax.diagnostics.calls import Scored, Unrolled
 from rnn_jax.trees import Tree
 
@@ -19,7 +19,7 @@ class Mailbox:
     def __init__(self, is_open: bool = True) -> None:
         self.is_open = is_open
         self.calls: set[int] = set()  # the places of the `unroll` calls that were traced
-        self._received: dict[int, list[Any]] = defaultdict(list)
+        self._received: dict[int, list[Tree]] = defaultdict(list)
 
     def tap(self, place: int, results: Tree, note: Unrolled | Scored, live: Array) -> Tree:
         """`results`, unchanged. The receipt for the note is the gradient of `live`, so that XLA cannot drop it."""
@@ -28,10 +28,10 @@ class Mailbox:
             return results
 
         @jax.custom_vjp
-        def tapped(results: Tree, live: Array, note: Any) -> Tree:
+        def tapped(results: Tree, live: Array, note: Unrolled | Scored) -> Tree:
             return results
 
-        def backward(note: Any, gradient: Tree) -> tuple[Tree, Array, None]:
+        def backward(note: Unrolled | Scored, gradient: Tree) -> tuple[Tree, Array, None]:
             leaves, structure = jax.tree.flatten(jax.lax.stop_gradient(note.with_gradient(gradient)))
             receive = functools.partial(self._receive, place, structure, [jnp.ndim(v) for v in leaves])
             receipt = jax.pure_callback(
@@ -42,7 +42,7 @@ class Mailbox:
         tapped.defvjp(lambda results, _, note: (results, note), backward)
         return tapped(results, live, jax.lax.stop_gradient(note))
 
-    def _receive(self, place: int, structure: Any, ranks: list[int], *arrays: Any) -> np.ndarray:
+    def _receive(self, place: int, structure: jax.tree_util.PyTreeDef, ranks: list[int], *arrays: Array) -> np.ndarray:
         """Each `vmap` has put an axis in front, of size 1 where an array is shared."""
         leaves = [np.array(v) for v in arrays]
         depth = leaves[0].ndim - ranks[0]
@@ -52,7 +52,7 @@ class Mailbox:
         self._received[place][:0] = [structure.unflatten(v[index] for v in leaves) for index in np.ndindex(mapped)]
         return np.zeros(mapped, np.float32)
 
-    def delivered(self) -> dict[int, list[Any]]:
+    def delivered(self) -> dict[int, list[Tree]]:
         return {place: _as_rows(notes) if place in self.calls else notes for place, notes in self._received.items()}
 
 
@@ -82,10 +82,10 @@ def _joined(calls: list[Unrolled]) -> Unrolled:
     )
 
 
-def has_rows(layer: Any) -> bool:
+def has_rows(layer: Runnable) -> bool:
     """Whether every part of the state is kept row by row, as a counter that all rows share is not."""
 
-    def shapes(rows: int) -> list[Any]:
+    def shapes(rows: int) -> list[jax.ShapeDtypeStruct]:
         return jax.tree.leaves(jax.eval_shape(lambda: layer.initial_state((rows,))))
 
     return all(a.shape[:1] == (2,) and b.shape[:1] == (3,) for a, b in zip(shapes(2), shapes(3), strict=True))

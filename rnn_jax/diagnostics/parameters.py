@@ -21,7 +21,11 @@ class Statistics(NamedTuple):
 
 
 def gradient_statistics(gradients: Tree) -> dict[str, Statistics]:
-    """By parameter name, such as `layer.0.w_h`."""
+    """The `norm`, `max`, `mean` and `std` of each gradient, by its name, such as `layer.0.w_h`.
+
+    Args:
+        gradients: any pytree.
+    """
     leaves = {name: g for name, g in trees.named_leaves(gradients).items() if trees.is_inexact(g) and g.size}
     rows = list(_table(list(leaves.values()))) if leaves else []
     return {name: Statistics(*row) for name, row in zip(leaves, rows, strict=True)}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,17 @@ from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.protocols import Layer
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.layers.bidirectional import reads_ahead
 from rnn_jax.trees import Tree
 
 MAX_SIZE = 4096  # the side of the largest matrix that is factorised
 
 
-def check_dynamical(layer: Any) -> None:
+def check_dynamical(layer: Layer) -> None:
     if reads_ahead(layer):
         raise ValueError("a bidirectional layer's state follows no single map: pass one direction, with its parameters")
-    if isinstance(layer, type) or not hasattr(layer, "step"):
+    if isinstance(layer, type) or not isinstance(layer, Stepping):
         raise TypeError(f"expected a cell such as rnn.GRU(64), or a stack, with a step method, got {layer!r}")
     if not any(v.size for v in trees.inexact_leaves(jax.eval_shape(lambda: layer.initial_state(())))):
         raise ValueError(f"{type(layer).__name__} has no real or complex state, and so no dynamics")
@@ -27,7 +27,7 @@ def check_dynamical(layer: Any) -> None:
 
 def as_vectors(state: Tree, leading: tuple[int, ...]) -> Array:
     """[*leading, n]. A complex leaf gives its real parts, then its imaginary ones. Integers are left out."""
-    parts = [part for v in trees.inexact_leaves(state) for part in ((v.real, v.imag) if trees.is_complex(v) else (v,))]
+    parts = trees.real_parts(state)
     return jnp.concatenate([v.reshape(*leading, math.prod(v.shape[len(leading) :])) for v in parts], -1)
 
 
@@ -48,11 +48,11 @@ def as_state(vectors: Array, like: Tree) -> Tree:
     return jax.tree.map(leaf, like)
 
 
-def step_map(layer: Layer, params: Tree, x: Tree, like: Tree) -> Callable[[Array], Array]:
+def step_map(layer: Stepping, params: Tree, x: Tree, like: Tree) -> Callable[[Array], Array]:
     """s -> F(s), on vectors [*batch, n], under the input `x`."""
 
     def advance(s: Array) -> Array:
-        return as_vectors(layer.step(params, as_state(s, like), x)[0], s.shape[:-1]).astype(s.dtype)  # type: ignore[union-attr]
+        return as_vectors(layer.step(params, as_state(s, like), x)[0], s.shape[:-1]).astype(s.dtype)
 
     return advance
 

@@ -3,17 +3,18 @@
 import statistics
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from rnn_jax import trees
+from rnn_jax.bptt.options import UnrollOptions
 from rnn_jax.bptt.protocols import Layer, input_shape
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.trees import Tree
 
-METHODS = ("manual", "autodiff")
+METHODS: tuple[Literal["manual", "autodiff"], ...] = ("manual", "autodiff")
 
 
 class Timing(NamedTuple):
@@ -45,20 +46,27 @@ class Comparison:
 
 
 def compare_gradients(
-    cell: Layer, time_steps: int, batch: int, input_size: int, *, seconds: float = 1.0, **options: Any
+    cell: Layer, time_steps: int, batch: int, input_size: int, *, seconds: float = 1.0, **options: Unpack[UnrollOptions]
 ) -> Comparison:
-    """Time the gradient of parameters and inputs by both methods, in turn, for about `seconds`.
+    """Time the gradient of parameters and inputs by both methods, in turn. The result prints as a report.
 
-    `options` go to `unroll`.
+    Args:
+        cell: any cell or layer.
+        time_steps: the length of the random input.
+        batch: its rows.
+        input_size: its width.
+        seconds: about how long to measure.
+        **options: those of `unroll`.
     """
     init_key, input_key = jax.random.split(jax.random.key(0))
     params = cell.init(init_key, input_size)
     xs = jax.random.normal(input_key, (time_steps, batch, *input_shape(cell, input_size)))
+    by_method: dict[str, UnrollOptions] = {method: options | {"gradient": method} for method in METHODS}
     runs, compile_seconds = {}, {}
-    for method in METHODS:
+    for method in by_method:
 
-        def loss(params: Tree, xs: Tree, method: Any = method) -> jax.Array:
-            ys = unroll(cell, params, xs, gradient=method, **options)[1]
+        def loss(params: Tree, xs: Tree, chosen: UnrollOptions = by_method[method]) -> jax.Array:
+            ys = unroll(cell, params, xs, **chosen)[1]
             return sum((jnp.vdot(y, y).real for y in trees.inexact_leaves(ys)), jnp.zeros(()))
 
         start = time.perf_counter()
@@ -76,14 +84,14 @@ def compare_gradients(
 
     def timing(method: str) -> Timing:
         low, median, high = statistics.quantiles(samples[method], n=4)
-        saved = saved_bytes(cell, params, xs, gradient=method, **options)
+        saved = saved_bytes(cell, params, xs, **by_method[method])
         return Timing(median, (high - low) / median, compile_seconds[method], saved)
 
     gap = trees.norm([a - b for a, b in zip(*results, strict=True)]) / trees.norm(results[1])
     return Comparison(timing("manual"), timing("autodiff"), float(gap))
 
 
-def saved_bytes(cell: Layer, params: Tree, xs: Tree, **options: Any) -> int:
+def saved_bytes(cell: Layer, params: Tree, xs: Tree, **options: Unpack[UnrollOptions]) -> int:
     """The bytes that the forward pass keeps for the backward pass, apart from its inputs, outputs and parameters."""
 
     def forward(params: Tree, xs: Tree) -> Tree:

@@ -5,7 +5,6 @@ One compiled program serves them all. Each is run when a rule first asks for it.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,8 @@ from jax.custom_batching import custom_vmap
 
 from rnn_jax import trees
 from rnn_jax.backend import compiled_by_content
+from rnn_jax.bptt.options import UnrollOptions
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics.capture import Value, checked_call
 from rnn_jax.diagnostics.nested import has_rows
@@ -78,18 +79,19 @@ class _Meddler:
     def __init__(self, share: Array, cut: Array) -> None:
         self.share, self.cut = share, cut
 
-    def unrolled(self, layer: Any, params: Tree, xs: Tree, options: dict[str, Any]) -> tuple[Tree, Tree]:
+    def unrolled(self, layer: Layer, params: Tree, xs: Tree, options: UnrollOptions) -> tuple[Tree, Tree]:
         with watched_by(None):
-            xs, options, leading = checked_call(layer, xs, options)
-            valid = jnp.ones(leading, bool) if options["mask"] is None else options["mask"]
-            state = None
+            xs, arrays, leading = checked_call(layer, xs, options)
+            valid = jnp.ones(leading, bool) if arrays["mask"] is None else arrays["mask"]
+            state, reset = None, arrays["reset"]
             if has_rows(layer):
-                state, reset = options["state"], jnp.full(leading, self.cut)
-                options["reset"] = reset if options["reset"] is None else reset | options["reset"]
+                state, cut = arrays["state"], jnp.full(leading, self.cut)
+                reset = cut if reset is None else cut | reset
             xs, state = _shuffled(*jax.lax.stop_gradient((xs, state, valid, self.share)))
-            return run(layer, params, xs, **options | ({} if state is None else {"state": state}))[:2]
+            changed: UnrollOptions = {"reset": reset, "state": arrays["state"] if state is None else state}
+            return run(layer, params, xs, **options | changed)[:2]
 
-    def scored(self, losses: Array, *_: Any) -> Array:
+    def scored(self, losses: Array, *_: object) -> Array:
         return losses
 
 
@@ -102,7 +104,7 @@ def _shuffled(xs: Tree, state: Tree, valid: Array, share: Array) -> tuple[Tree, 
         return _swap(_rotated(_swap(xs, valid.ndim), jnp.moveaxis(valid, 0, -1), share), valid.ndim, back=True), state
 
     @along_time.def_vmap
-    def across_the_map(size: int, mapped: Any, xs: Tree, state: Tree, valid: Array, share: Array) -> tuple[Tree, Tree]:
+    def across_the_map(size: int, mapped: Tree, xs: Tree, state: Tree, valid: Array, share: Array) -> tuple[Tree, Tree]:
         """The user's `vmap` holds the rows."""
         whole = jax.tree.map(
             lambda v, m: v if m else jnp.broadcast_to(v, (size, *v.shape)), [xs, state, valid], mapped[:3]

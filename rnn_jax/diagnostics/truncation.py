@@ -1,7 +1,7 @@
 """What a truncated gradient loses."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from rnn_jax import trees
+from rnn_jax.bptt.options import UnrollOptions
 from rnn_jax.bptt.protocols import Layer
+from rnn_jax.bptt.sequence import cuts
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics.flow import measure_compiled
 from rnn_jax.trees import Tree
@@ -43,27 +45,41 @@ def truncation_cost(
     windows: Sequence[int] = (),
     *,
     recurrent_only: bool = False,
-    **options: Any,
+    **options: Unpack[UnrollOptions],
 ) -> TruncationCost:
-    """Compare truncated gradients of `loss(ys)` with the full one, for 1, 2, 4, ... steps and for `windows`.
+    """The `cosine` and `norm_ratio` between the truncated and the full gradient, for windows of 1, 2, 4, ... steps.
 
-    `recurrent_only` leaves out the parameters that truncation does not touch, such as a readout's, which can hide it.
+    Args:
+        cell: any cell or layer.
+        params: its parameters, as from `init`.
+        xs: the inputs [time, *batch, features].
+        loss: a function from the outputs [time, *batch, features] to one number.
+        windows: other windows to try as well.
+        recurrent_only: leave out the parameters that truncation does not touch, such as a readout's, which can hide its
+            cost.
+        **options: those of `unroll`.
     """
-    options |= {"windows": tuple(map(int, windows)), "recurrent_only": recurrent_only, "truncate": None}
-    return measure_compiled(_cost, cell, params, xs, loss, **options)
+    own = tuple(map(int, windows)), recurrent_only
+    return measure_compiled(_cost, own, cell, params, xs, loss, options | {"truncate": None})
 
 
 def _cost(
-    cell: Layer, params: Tree, xs: Tree, dys: Tree, *, windows: tuple[int, ...], recurrent_only: bool, **options: Any
+    windows: tuple[int, ...],
+    recurrent_only: bool,
+    cell: Layer,
+    params: Tree,
+    xs: Tree,
+    dys: Tree,
+    **options: Unpack[UnrollOptions],
 ) -> TruncationCost:
     length = len(jax.tree.leaves(xs)[0])
     sizes = window_sizes(length, windows)
 
-    def gradient(window: Any) -> list[Array]:
+    def gradient(window: Array) -> list[Array]:
         _, pull_back = jax.vjp(lambda p: run(cell, p, xs, cut=cuts(length, window), **options).ys, params)
         return trees.inexact_leaves(pull_back(dys))
 
-    def one_window(full: list[Array], window: Any) -> tuple[list[Array], Array]:
+    def one_window(full: list[Array], window: Array) -> tuple[list[Array], Array]:
         part = gradient(window)
         full = trees.select(window == length, part, full)
         return full, compare(part, full, recurrent_only)
@@ -75,11 +91,6 @@ def _cost(
 
 def window_sizes(length: int, windows: Sequence[int]) -> np.ndarray:
     return np.array(sorted({1 << k for k in range(length.bit_length())} | {*(min(w, length) for w in windows), length}))
-
-
-def cuts(length: int, window: Any) -> Array:
-    steps = jnp.arange(length)
-    return (steps % window == 0) & (steps > 0)
 
 
 def compare(part: list[Array], full: list[Array], recurrent_only: bool) -> Array:

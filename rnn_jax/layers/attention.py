@@ -9,10 +9,15 @@ from rnn_jax.trees import keep
 
 
 def attend(query: Array, keys: Array, values: Array, mask: Array | None = None) -> tuple[Array, Array]:
-    """weights = softmax over time of query . key / sqrt(width). Returns the weighted sum of `values`, and the weights.
+    """The values' weighted sum [*batch, any], and the weights [time, *batch].
 
-    `query` is [*batch, width]; `keys`, `values` and the weights are [time, *batch, ...]. Masked steps get the weight
-    0, whatever they hold, and a row with no valid step gives zeros.
+        weights = softmax over time of query . key / sqrt(width)
+
+    Args:
+        query: [*batch, width].
+        keys: [time, *batch, width].
+        values: [time, *batch, any].
+        mask: bool [time, *batch]. A False step gets the weight 0, whatever it holds. A row with no other gives zeros.
     """
     if query.shape != keys.shape[1:] or keys.shape[:-1] != values.shape[:-1]:
         raise ValueError(

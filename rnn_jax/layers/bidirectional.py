@@ -10,7 +10,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from rnn_jax.bptt.dispatch import run_layer
-from rnn_jax.bptt.protocols import Call, Layer, Result, input_shape, is_record
+from rnn_jax.bptt.protocols import Call, Layer, Result, Sequential, input_shape, is_record
+from rnn_jax.cells.protocols import Cell, Shaped
 from rnn_jax.layers.stack import Stack
 from rnn_jax.trees import Tree
 
@@ -22,10 +23,13 @@ def _flip(sequences: Tree) -> Tree:
 
 
 @dataclass(frozen=True)
-class Bidirectional:
+class Bidirectional(Cell, Shaped, Sequential):
     """Two copies of a layer. Parameters and state are `(forward, backward)`; the output has the forward half first.
 
     The backward half's final state belongs to step 0.
+
+    Args:
+        layer: any cell or layer. Each direction gets parameters of its own.
     """
 
     layer: Layer

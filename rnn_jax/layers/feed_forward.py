@@ -13,9 +13,12 @@ from rnn_jax.layers.pointwise import Linear, Pointwise
 
 @dataclass(frozen=True)
 class FeedForward(Pointwise):
-    """y = x + (silu(u) v) W_out + b_out, where [u, v] = (x / rms(x)) W_in + b_in. It keeps its input's width.
+    """y = x + (silu(u) v) W_out + b_out, where [u, v] = (x / rms(x)) W_in + b_in.
 
-    `size` is the width of u and of v. Put one after each `MinGRU` or `LRU`.
+    It keeps its input's width. Put one after each `MinGRU` or `LRU`.
+
+    Args:
+        size: the width of u and of v.
     """
 
     size: int

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import jax
 from jax import Array
 
-from rnn_jax.bptt.protocols import Call, Result
+from rnn_jax.bptt.protocols import Call, Layer, Result, Sequential
+from rnn_jax.cells.protocols import Stepping
 from rnn_jax.layers.pointwise import Pointwise
-from rnn_jax.trees import Tree, keep
+from rnn_jax.trees import Tree, is_array, keep
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,17 @@ class Function(Pointwise):
         return Result((), keep(mask, jax.vmap(lambda x: self.function(x))(keep(mask, xs))))
 
 
-def as_layer(member: Any) -> Any:
+def as_layer(member: Layer | Callable[[Tree], Tree]) -> Layer:
     """A function becomes a `Function`."""
     if isinstance(member, type):
         raise TypeError(f"a stack takes layers and functions, but {member.__name__} is a class: make one of it")
-    if hasattr(member, "step") or hasattr(member, "run_sequence"):
-        return member
+    if isinstance(member, Stepping | Sequential):
+        return cast(Layer, member)
     if not callable(member):
         raise TypeError(f"a stack takes layers and functions, got {member!r}")
-    if (
-        hasattr(member, "init")
-        or hasattr(member, "parameters")
-        or any(hasattr(v, "shape") for v in jax.tree.leaves(member))
-    ):
+    if {"init", "parameters"} & set(dir(member)) or any(
+        map(is_array, jax.tree.leaves(member))
+    ):  # Flax, PyTorch, Equinox
         raise TypeError(
             f"this {type(member).__name__} has weights, which a stack would never train: call it on the stack's outputs"
         )

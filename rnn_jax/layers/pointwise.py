@@ -7,16 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rnn_jax.bptt.protocols import Call, Result
+from rnn_jax.bptt.protocols import Call, Result, Sequential
 from rnn_jax.cells.arrays import Params, along_rows, take_rows
+from rnn_jax.cells.protocols import Cell, Shaped
 from rnn_jax.errors import require_range
 from rnn_jax.initializers import Constant, Gaussian, Initializer
 from rnn_jax.trees import keep, select
 
 
-class Pointwise(abc.ABC):
+class Pointwise(Cell, Sequential):
     @abc.abstractmethod
-    def __call__(self, params: Params, x: Array) -> Array: ...
+    def __call__(self, params: Params, x: Array) -> Array:
+        """The outputs [..., size].
+
+        Args:
+            params: its parameters, as from `init`.
+            x: [..., features], or ids [...] for an embedding.
+        """
 
     def initial_state(self, batch_shape: tuple[int, ...] = ()) -> tuple[()]:
         return ()
@@ -30,13 +37,19 @@ class Pointwise(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Embedding(Pointwise):
-    """A vector for each integer id. `init` takes the number of ids as its input size."""
+class Embedding(Pointwise, Shaped):
+    """A vector for each integer id. `init` takes the number of ids as its input size.
+
+    Args:
+        size: the width of a vector.
+        table_init: draws the table [ids, size].
+        padding_id: an id whose vector starts as zeros and gets no gradient.
+    """
 
     size: int
     _: KW_ONLY
     table_init: Initializer = Gaussian(1.0)
-    padding_id: int | None = None  # its vector starts as zeros, and gets no gradient
+    padding_id: int | None = None
 
     def __post_init__(self) -> None:
         require_range("the embedding's size", self.size, 1)
@@ -54,6 +67,7 @@ class Embedding(Pointwise):
         return rows if self.padding_id is None else select(x == self.padding_id, jax.lax.stop_gradient(rows), rows)
 
     def checked_table(self, params: Params, ids: Array) -> Array:
+        """Internal. The table, if these are ids."""
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"an embedding takes integer ids, got {ids.dtype}")
         return jnp.asarray(params["table"])
@@ -61,11 +75,17 @@ class Embedding(Pointwise):
 
 @dataclass(frozen=True)
 class Linear(Pointwise):
-    """y = x W + b"""
+    """y = x W + b.
+
+    Args:
+        size: the width of y.
+        weight_init: draws W [inputs, size]; by default uniformly within 1/sqrt(inputs) of 0.
+        bias_init: draws b [size].
+    """
 
     size: int
     _: KW_ONLY
-    weight_init: Initializer = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # +-1/sqrt(inputs)
+    weight_init: Initializer = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
     bias_init: Initializer = Constant(0.0)
 
     def __post_init__(self) -> None:

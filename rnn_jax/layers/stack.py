@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from jax import Array
 from rnn_jax.bptt.dispatch import run_layer
 from rnn_jax.bptt.draws import takes_keys
 from rnn_jax.bptt.dropout import dropout
-from rnn_jax.bptt.protocols import Call, Layer, Result, input_shape
+from rnn_jax.bptt.protocols import Call, Layer, Result, Sequential, input_shape
 from rnn_jax.bptt.unroll import unroll
+from rnn_jax.cells.protocols import Cell, Shaped
 from rnn_jax.errors import require_range
 from rnn_jax.layers.function import Function, as_layer
 from rnn_jax.layers.pointwise import Embedding
@@ -32,22 +32,24 @@ def _outputs(layer: Layer, params: Tree, input_size: int) -> Tree:
     return jax.eval_shape(lambda params, xs: unroll(layer, params, xs, gradient="autodiff"), params, xs)[1]
 
 
-def step_layer(layer: Any, params: Tree, state: Tree, x: Tree, key: Array | None) -> tuple[Tree, Tree]:
+def step_layer(layer: Layer, params: Tree, state: Tree, x: Tree, key: Array | None) -> tuple[Tree, Tree]:
     """One step. Only a layer that asks for the key gets it."""
     if key is not None and takes_keys(layer):
-        return layer.step(params, state, x, key=key)
+        return layer.step(params, state, x, key=key)  # type: ignore[call-arg]
     return layer.step(params, state, x)
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(Cell, Shaped, Sequential):
     """Each layer reads the outputs of the one before. Parameters and state are tuples by layer.
-
-    `dropout` acts between layers, independently at each step. With `residual`, every layer whose output has the
-    shape of its input adds the two.
 
     A plain function, such as `jax.nn.relu`, may stand among the layers. It gets one step's [*batch, features], has the
     parameters and the state `()`, and has neither dropout before it nor a residual connection around it.
+
+    Args:
+        layers: cells, layers and functions, from the input up.
+        dropout: the rate between layers, drawn anew at each step.
+        residual: every layer whose output has the shape of its input adds the two.
     """
 
     layers: Sequence[Layer]
@@ -80,7 +82,14 @@ class Stack:
         return tuple(layer.initial_state(batch_shape) for layer in self.layers)
 
     def step(self, params: Tree, state: Tree, x: Tree, key: Array | None = None) -> tuple[tuple[Tree, ...], Tree]:
-        """Advance every layer by one step. A key switches the cells' noise on, and no dropout."""
+        """Advance every layer by one step. Returns the next state and the last layer's output.
+
+        Args:
+            params: its parameters, as from `init`.
+            state: before the step.
+            x: one step's input, [*batch, features].
+            key: switches the cells' noise on, and no dropout.
+        """
         states = []
         for index, (layer, layer_params, layer_state) in enumerate(zip(self.layers, params, state, strict=True)):
             layer_key = None if key is None else jax.random.fold_in(key, index)
@@ -90,7 +99,7 @@ class Stack:
         return tuple(states), x
 
     def run_sequence(self, params: Tree, xs: Tree, call: Call, table: Array | None = None) -> Result:
-        """For the engine. An embedding hands on its table and ids, not the rows, where nothing comes between."""
+        """Internal. An embedding hands on its table and ids, not the rows, where nothing comes between."""
         if not isinstance(params, tuple | list) or len(params) != len(self.layers):
             raise ValueError(f"a stack of {len(self.layers)} layers needs the tuple of parameters from its own init")
         results, drops = [], self.dropout and call.key is not None

@@ -1,36 +1,52 @@
 """Cross-entropy, squared error, and the ways to reduce them over time."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
-from jaxtyping import Float
 
 from rnn_jax import trees
+from rnn_jax.trees import Flags, Tree, Values
 from rnn_jax.watching import watcher
 
 type Reduction = Literal["mean", "sum", "last", "none"]
 
 
 class Loss(NamedTuple):
-    """What a loss function returns to the training loop when a bare number is not enough."""
+    """What a loss function returns to the training loop when a bare number is not enough.
 
-    value: Any
-    state: Any = None  # carried into the next batch
-    count: Any = None  # how many things `value` is the mean of, so that the parts of a batch combine exactly
-    metrics: Any = None  # numbers by name, to be recorded; each is a mean over the same things as `value`
+    Args:
+        value: the loss, one number.
+        state: the recurrent state to carry into the next batch.
+        count: how many things `value` is the mean of, so that the parts of a batch combine exactly.
+        metrics: numbers by name, to be recorded. Each is a mean over the same things as `value`.
+    """
+
+    value: Array
+    state: Tree = None
+    count: Array | int | None = None  # type: ignore[assignment]
+    metrics: Tree = None
 
 
-def reduce_steps(losses: Array, mask: Any = None, reduce: Reduction = "mean", weights: Any = None) -> Array:
-    """Reduce losses [time, *batch] over the steps where `mask` is set.
+def reduce_steps(
+    losses: Array, mask: Flags | None = None, reduce: Reduction = "mean", weights: Values | None = None
+) -> Array:
+    """Reduce the steps' losses. A mean over no valid step is 0.
 
-    "mean" is over all valid steps; "last" is the mean of each row's last valid step. With no valid step both are 0.
-    `weights`, [time] or [time, *batch], scale each step, and a mean divides by their sum.
+    Args:
+        losses: [time, *batch].
+        mask: bool [time, *batch], False where a step does not count.
+        reduce: `"mean"` is over all valid steps, and `"last"` over each row's last valid step. `"sum"` adds them, and
+            `"none"` keeps their shape.
+        weights: [time] or [time, *batch], to scale each step's loss. A mean divides by their sum.
     """
     if reduce not in ("mean", "sum", "last", "none"):
         raise ValueError(f'reduce must be "mean", "sum", "last" or "none", got {reduce!r}')
-    valid = jnp.ones(losses.shape, bool) if mask is None else checked_mask(mask, losses.shape)
+    if (valid := checked_mask(mask, losses.shape)) is None:
+        valid = jnp.ones(losses.shape, bool)
     if reduce == "last":
         valid = trees.outermost(valid, last=True)
     shares = valid.astype(losses.dtype)
@@ -46,7 +62,7 @@ def reduce_steps(losses: Array, mask: Any = None, reduce: Reduction = "mean", we
     return weighted.sum() / jnp.where(total == 0, 1, total)
 
 
-def checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+def checked_mask(mask: Flags | None, shape: tuple[int, ...]) -> Array | None:
     if mask is None:
         return None
     mask = jnp.asarray(mask)
@@ -58,12 +74,20 @@ def checked_mask(mask: Any, shape: tuple[int, ...]) -> Any:
 
 
 def cross_entropy(
-    logits: Any, targets: Any, mask: Any = None, reduce: Reduction = "mean", weights: Any = None
+    logits: Values,
+    targets: Values,
+    mask: Flags | None = None,
+    reduce: Reduction = "mean",
+    weights: Values | None = None,
 ) -> Array:
-    """Cross-entropy in nats, from logits [time, *batch, classes].
+    """Cross-entropy in nats. A label out of range gives NaN, unless it is masked.
 
-    `targets` are labels [time, *batch], or probabilities shaped like the logits. A label out of range gives NaN, unless
-    it is masked. See `reduce_steps` for the rest.
+    Args:
+        logits: [time, *batch, classes].
+        targets: labels [time, *batch], or probabilities shaped like the logits.
+        mask: bool [time, *batch], False where a step does not count.
+        reduce: `"mean"`, `"sum"`, `"last"` or `"none"`, as in `reduce_steps`.
+        weights: [time] or [time, *batch], to scale each step's loss.
     """
     logits, targets = jnp.asarray(logits), jnp.asarray(targets)
     soft, classes = trees.is_inexact(targets), logits.shape[-1]
@@ -75,43 +99,41 @@ def cross_entropy(
     mask = checked_mask(mask, logits.shape[:-1])
     logits, targets = trees.keep(mask, (logits, targets))
     if soft:
-        return reduce_steps(_cross_entropy(logits, targets.astype(logits.dtype)), mask, reduce, weights)
-    losses = _cross_entropy(logits, jax.nn.one_hot(targets, classes, dtype=logits.dtype))
+        return reduce_steps(
+            optax.losses.safe_softmax_cross_entropy(logits, targets.astype(logits.dtype)), mask, reduce, weights
+        )
+    losses = optax.losses.safe_softmax_cross_entropy(logits, jax.nn.one_hot(targets, classes, dtype=logits.dtype))
     return reduce_steps(poison_bad_labels(losses, targets, mask, classes, logits), mask, reduce, weights)
 
 
-def poison_bad_labels(losses: Array, labels: Array, mask: Any, classes: int, logits: Array | None = None) -> Array:
+def poison_bad_labels(
+    losses: Array, labels: Array, mask: Array | None, classes: int, logits: Array | None = None
+) -> Array:
     if (watching := watcher()) is not None:
         losses = watching.scored(losses, logits, labels, mask, classes)
     return losses * jnp.where((labels >= 0) & (labels < classes), 1, jnp.nan).astype(losses.dtype)
 
 
-@jax.custom_jvp
-def _cross_entropy(logits: Float[Array, "*rows k"], target: Float[Array, "*rows k"]) -> Float[Array, "*rows"]:
-    # The where lets a class be ruled out by a logit of -inf.
-    return -jnp.sum(jnp.where(target == 0, 0, target * jax.nn.log_softmax(logits)), axis=-1)
+def mse(
+    predictions: Values,
+    targets: Values,
+    mask: Flags | None = None,
+    reduce: Reduction = "mean",
+    weights: Values | None = None,
+) -> Array:
+    """The squared error. "mean" and "last" average over the features too, and "sum" adds them.
 
-
-@_cross_entropy.defjvp
-def _cross_entropy_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """dL/dlogits = softmax(logits) - target, for a target that sums to 1."""
-    (logits, target), (d_logits, d_target) = primals, tangents
-    log_p = jax.nn.log_softmax(logits)
-    gradient = jnp.exp(log_p) * target.sum(-1, keepdims=True) - target
-    through_target = -jnp.where(jnp.isneginf(log_p), 0, log_p) * d_target
-    return _cross_entropy(logits, target), jnp.sum(gradient * d_logits + through_target, axis=-1)
-
-
-def mse(predictions: Any, targets: Any, mask: Any = None, reduce: Reduction = "mean", weights: Any = None) -> Array:
-    """Squared error of predictions [time, *batch, ...]. A mask may cover only the leading axes.
-
-    "mean" and "last" average over the features too, and "sum" adds them. See `reduce_steps` for the rest.
+    Args:
+        predictions: [time, *batch, ...].
+        targets: of the same shape.
+        mask: bool, False where a target does not count. It may cover only the leading axes.
+        reduce: `"mean"`, `"sum"`, `"last"` or `"none"`, as in `reduce_steps`.
+        weights: [time] or [time, *batch], to scale each step's loss.
     """
     predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
     if predictions.shape != targets.shape:
         raise ValueError(f"predictions have shape {predictions.shape} but targets have shape {targets.shape}")
-    if mask is not None:
-        mask = checked_mask(mask, targets.shape[: jnp.ndim(mask)])
+    if (mask := checked_mask(mask, targets.shape[: np.ndim(mask)])) is not None:
         mask = jnp.broadcast_to(trees.align(mask, targets), targets.shape)
     predictions, targets = trees.keep(mask, (predictions, targets.astype(predictions.dtype)))
     losses = jnp.square(predictions - targets)

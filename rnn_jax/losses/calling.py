@@ -3,22 +3,21 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax.losses.basic import Loss
-from rnn_jax.trees import is_complex
+from rnn_jax.trees import Tree, is_array, is_complex
 
 # loss(params, batch) -> a number or a Loss. It is also given `state=` and `key=` if it has parameters of those names.
-type LossFunction = Callable[..., Any]
+type LossFunction = Callable[..., Array | Loss]
 
 # What every step records. A metric needs another name.
 SCALARS = ("loss", "grad_norm", "lr", "clipped", "skipped")
 
 
-def call_loss(loss: LossFunction, params: Any, batch: Any, state: Any, key: Any) -> Loss:
+def call_loss(loss: LossFunction, params: Tree, batch: Tree, state: Tree, key: Array | None) -> Loss:
     wanted = inspect.signature(loss).parameters
     if state is not None and "state" not in wanted:
         raise TypeError("a state to carry was given, but the loss function has no parameter named `state`")
@@ -36,7 +35,7 @@ def call_loss(loss: LossFunction, params: Any, batch: Any, state: Any, key: Any)
     return result._replace(state=None if state is None else result.state, metrics=checked_metrics(result.metrics))
 
 
-def checked_metrics(metrics: Any) -> dict[str, Array]:
+def checked_metrics(metrics: object) -> dict[str, Array]:
     """Each as one float."""
     if metrics is None:
         return {}
@@ -46,6 +45,6 @@ def checked_metrics(metrics: Any) -> dict[str, Array]:
         if not isinstance(name, str) or name in SCALARS:
             raise ValueError(f"a metric's name must be a string other than {', '.join(SCALARS)}, got {name!r}")
         if not isinstance(value, numbers.Real) and (getattr(value, "shape", None) != () or is_complex(value)):
-            found = f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+            found = f"{value.dtype} of shape {value.shape}" if is_array(value) else f"a {type(value).__name__}"
             raise TypeError(f"the metric {name!r} must be a single real number, got {found}")
     return {name: jnp.asarray(value, float) for name, value in metrics.items()}

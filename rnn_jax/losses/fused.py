@@ -1,7 +1,5 @@
 """An output layer and its cross-entropy in one."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,14 +8,31 @@ from jaxtyping import Float, Int
 from rnn_jax import trees
 from rnn_jax.losses import output_blocks, output_rows
 from rnn_jax.losses.basic import Reduction, checked_mask, poison_bad_labels, reduce_steps
+from rnn_jax.trees import Flags, Tree, Values
 
 KEPT_LOGITS = 1 << 25  # beyond this they are made one block at a time, and made again going back
 
 
 def linear_cross_entropy(
-    hs: Any, w: Any, b: Any, labels: Any, mask: Any = None, reduce: Reduction = "mean", weights: Any = None
+    hs: Values,
+    w: Values,
+    b: Values,
+    labels: Values,
+    mask: Flags | None = None,
+    reduce: Reduction = "mean",
+    weights: Values | None = None,
 ) -> Array:
-    """`cross_entropy(hs @ w.T + b, labels, ...)`, for hs [time, *batch, H] and w [classes, H]."""
+    """`cross_entropy(hs @ w.T + b, labels, ...)`, which holds at most 2^25 logits at once.
+
+    Args:
+        hs: [time, *batch, H].
+        w: [classes, H].
+        b: [classes].
+        labels: integers [time, *batch].
+        mask: bool [time, *batch], False where a step does not count.
+        reduce: `"mean"`, `"sum"`, `"last"` or `"none"`, as in `reduce_steps`.
+        weights: [time] or [time, *batch], to scale each step's loss.
+    """
     hs, w, b, labels = map(jnp.asarray, (hs, w, b, labels))
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integers, got {labels.dtype}")
@@ -37,7 +52,7 @@ def linear_cross_entropy(
 
 def _forward(
     h: Float[Array, "rows h"], w: Float[Array, "k h"], b: Float[Array, " k"], labels: Int[Array, " rows"]
-) -> tuple[Float[Array, " rows"], Any]:
+) -> tuple[Float[Array, " rows"], Tree]:
     """L = log sum_k exp(z_k) - z_label, for z = h W^T + b. The sum is kept as exp(top) * total."""
     z_label = jnp.sum(h * w.at[labels].get(mode="clip"), -1) + b.at[labels].get(mode="clip")
     if len(h) * len(w) <= KEPT_LOGITS:
@@ -47,7 +62,7 @@ def _forward(
     return (top - z_label) + jnp.log(total), (z, h, w, b, labels, top + jnp.log(total))
 
 
-def _backward(residuals: Any, d_losses: Array) -> tuple[Array | None, ...]:
+def _backward(residuals: Tree, d_losses: Array) -> tuple[Array | None, ...]:
     z, h, w, b, labels, log_sum = residuals
     of_tokens = (labels, log_sum, d_losses)
     if z is None:

@@ -3,14 +3,14 @@
 On a CPU the rows are the tokens or the classes, whichever are more: they stream by, and the others stay in the cache.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rnn_jax import backend
 from rnn_jax.compiler.mapping import over_rows
 from rnn_jax.losses.output_blocks import d_logits
+
+type RowsAndSums = tuple[list[Array], list[Array]]
 
 
 def _by_tokens(h: Array, w: Array) -> bool:
@@ -41,21 +41,23 @@ def _top_and_total(z: Array, axis: int) -> tuple[Array, Array]:
     return top, jnp.exp(z - jnp.expand_dims(top, axis)).sum(axis)
 
 
-def _tokens_forward(h: Array, w: Array, b: Array) -> Any:
+def _tokens_forward(h: Array, w: Array, b: Array) -> RowsAndSums:
     z = h @ w.T + b[None]
     return [*_top_and_total(z, 1), z], []
 
 
-def _classes_forward(w: Array, b: Array, h: Array, top: Array) -> Any:
+def _classes_forward(w: Array, b: Array, h: Array, top: Array) -> RowsAndSums:
     z = w @ h.T + b[:, None]
     return [z], [jnp.exp(z - top[None]).sum(0)]
 
 
-def _tokens_backward(z: Array, h: Array, labels: Array, log_sum: Array, d: Array, w: Array, classes: Array) -> Any:
+def _tokens_backward(
+    z: Array, h: Array, labels: Array, log_sum: Array, d: Array, w: Array, classes: Array
+) -> RowsAndSums:
     dz = d_logits(z, classes[None], labels[:, None], log_sum[:, None], d[:, None])
     return [dz @ w], [jnp.tensordot(dz, h, (0, 0)), dz.sum(0)]
 
 
-def _classes_backward(z: Array, w: Array, classes: Array, h: Array, *of_tokens: Array) -> Any:
+def _classes_backward(z: Array, w: Array, classes: Array, h: Array, *of_tokens: Array) -> RowsAndSums:
     dz = d_logits(z, classes[:, None], *(v[None] for v in of_tokens))
     return [dz @ h, dz.sum(1)], [jnp.tensordot(dz, w, (0, 0))]

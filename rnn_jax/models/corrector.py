@@ -1,13 +1,14 @@
 """Recurrent networks that learn what a linear forecast misses."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from rnn_jax.bptt.dropout import dropout
+from rnn_jax.bptt.options import EpisodeOptions
 from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.losses import Loss
@@ -58,7 +59,7 @@ class Corrector:
 
         return jax.lax.map(member, jax.random.split(key, self.members))
 
-    def correct(self, params: Tree, batch: Tree, key: Array | None = None, **options: Any) -> Array:
+    def correct(self, params: Tree, batch: Tree, key: Array | None = None, **options: Unpack[EpisodeOptions]) -> Array:
         """One member's correction, [horizon, rows]. `options` go to `unroll`."""
         layer_key = None if key is None else jax.random.fold_in(key, 1)
         past, out = batch["inputs"][..., :1], min(self.segment, self.horizon)
@@ -83,11 +84,13 @@ class Corrector:
         u = dropout(key, self.dropout, jax.nn.relu(u + (h @ params["state"])[None]))
         return unit[..., 0] * jax.lax.collapse((u @ params["write"]).mT, 0, 2)[: self.horizon]
 
-    def member_loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Any) -> Array:
+    def member_loss(
+        self, params: Tree, batch: Tree, key: Array | None = None, **options: Unpack[EpisodeOptions]
+    ) -> Array:
         error = batch["ahead"][..., 0] + self.correct(params, batch, key, **options) - batch["targets"]
         return reduce_steps(jnp.sqrt((error / batch["unit"]) ** 2 + HUBER**2) - HUBER, batch["mask"], "mean", None)
 
-    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Any) -> Loss:
+    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Unpack[EpisodeOptions]) -> Loss:
         """The mean of the members' own losses."""
         each = jax.vmap(lambda own: self.member_loss(own, batch, key, **options))(params)
         return Loss(each.mean(), count=batch["mask"].sum())

@@ -1,7 +1,7 @@
 """A model from one sequence of tokens to another, with attention."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,17 @@ from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.bptt.dropout import split_key
-from rnn_jax.bptt.protocols import Cell, Layer
+from rnn_jax.bptt.options import MethodOptions
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import unroll
+from rnn_jax.cells.protocols import Cell
 from rnn_jax.errors import require_range
 from rnn_jax.layers.attention import attend
 from rnn_jax.layers.pointwise import Embedding, Linear
 from rnn_jax.layers.stack import output_size
 from rnn_jax.losses import Loss, cross_entropy
 from rnn_jax.models.labelling import summary
-from rnn_jax.trees import Tree
+from rnn_jax.trees import Flags, Tree
 
 
 class Decoded(NamedTuple):
@@ -32,6 +34,13 @@ class EncoderDecoder:
 
     Its "teacher_forcing", 1 if absent, is the chance that a step reads the true previous token and not the model's own.
     Being data, it can follow any schedule without recompiling. The decoder's first input is the token 0.
+
+    Args:
+        encoder: any cell or layer.
+        decoder: a cell or a stack that reads forward.
+        source_size: the number of input tokens.
+        target_size: the number of output tokens.
+        embedding_size: the width of a token's vector.
     """
 
     encoder: Layer
@@ -41,6 +50,11 @@ class EncoderDecoder:
     embedding_size: int = 32
 
     def init(self, key: Array) -> dict[str, Tree]:
+        """Fresh parameters.
+
+        Args:
+            key: a JAX random key.
+        """
         keys, size = jax.random.split(key, 6), self.embedding_size
         encoder = self.encoder.init(keys[0], size)
         memory = output_size(self.encoder, encoder, size)
@@ -55,8 +69,15 @@ class EncoderDecoder:
             "readout": Linear(self.target_size).init(keys[5], width + memory),
         }
 
-    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Any) -> Loss:
-        """Without a key, as in evaluation, every step reads the true previous token."""
+    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Unpack[MethodOptions]) -> Loss:
+        """The mean cross-entropy, in nats a token.
+
+        Args:
+            params: its parameters, as from `init`.
+            batch: as the class describes it.
+            key: switches dropout and the teacher's coin on. Without it, every step reads the true previous token.
+            **options: those of `unroll`.
+        """
         targets, valid = batch["targets"], batch.get("target_mask")
         encoder_key, coin_key = split_key(key, 2)
         forced = jnp.ones(targets.shape, bool)
@@ -71,11 +92,20 @@ class EncoderDecoder:
         params: Tree,
         inputs: Array,
         length: int,
-        mask: Any = None,
+        mask: Flags | None = None,
         key: Array | None = None,
         temperature: float = 1.0,
     ) -> Decoded:
-        """`length` tokens for each row: the likeliest at each step or, with a key, drawn at this temperature."""
+        """The `tokens` [length, batch], with their `logits` and the `attention` [length, batch, time].
+
+        Args:
+            params: its parameters, as from `init`.
+            inputs: ids [time, batch].
+            length: how many tokens to write in each row.
+            mask: bool [time, batch], False for the inputs' padding.
+            key: with one the tokens are drawn; without, the likeliest are taken.
+            temperature: for drawing. Lower is safer.
+        """
         require_range("length", length, 1)
         shape = (length, *inputs.shape[1:])
         steps = {"truth": jnp.zeros(shape, jnp.int32), "forced": jnp.zeros(shape, bool)}
@@ -83,14 +113,22 @@ class EncoderDecoder:
             steps["noise"] = temperature * jax.random.gumbel(key, (*shape, self.target_size))
         return self._run(params, inputs, mask, steps, None)
 
-    def _run(self, params: Tree, inputs: Array, mask: Any, steps: Tree, key: Array | None, **options: Any) -> Decoded:
+    def _run(
+        self,
+        params: Tree,
+        inputs: Array,
+        mask: Flags | None,
+        steps: Tree,
+        key: Array | None,
+        **options: Unpack[MethodOptions],
+    ) -> Decoded:
         mask = jnp.ones(inputs.shape, bool) if mask is None else jnp.asarray(mask)
         xs = Embedding(self.embedding_size)(params["source"], trees.keep(mask, inputs))
         _, memory = unroll(self.encoder, params["encoder"], xs, mask=mask, key=key, **options)
         keys = Linear(params["keys"]["b"].size)(params["keys"], memory)
         # The memory goes in beside the parameters, which is how it gets its gradient.
         weights = {name: params[name] for name in ("decoder", "target", "readout")} | {"memory": (keys, memory, mask)}
-        cell: Any = _DecoderStep(self, memory.shape[-1])
+        cell = _DecoderStep(self, memory.shape[-1])
         state = cell.initial_state(inputs.shape[1:]) | {"context": summary(self.encoder, memory, mask)}
         return unroll(cell, weights, steps, state, **options)[1]
 

@@ -1,7 +1,7 @@
 """A model of a series' next steps."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from rnn_jax.bptt.dropout import dropout, split_key
+from rnn_jax.bptt.options import EpisodeOptions
 from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import unroll
 from rnn_jax.errors import require_range
@@ -30,6 +31,13 @@ class Forecaster:
     The inputs are standardised, and their first features are the targets' own past. Each window is centred and scaled
     by that past, so a trend may leave the range seen in training. The forecast is a linear map of each target's past,
     plus a correction that the recurrent layer draws from all the inputs.
+
+    Args:
+        layer: any cell or layer.
+        window: the rows that it reads.
+        horizon: the rows that it forecasts.
+        targets: how many of the first features it forecasts.
+        dropout: the rate before the head.
     """
 
     layer: Layer
@@ -52,14 +60,24 @@ class Forecaster:
         return Linear(self.horizon * self.targets, weight_init=Constant(0.0))
 
     def init(self, key: Array, features: int) -> dict[str, Tree]:
-        """The untrained model repeats the last value."""
+        """The untrained model repeats the last value.
+
+        Args:
+            key: a JAX random key.
+            features: the width of the inputs.
+        """
         width = self.rows_per_step * (features + self.targets)
         layer = self.layer.init(key, width)
         linear = jnp.zeros((self.window, self.horizon)).at[-1].set(1)
         return {"layer": layer, "head": self._head.init(key, output_size(self.layer, layer, width)), "linear": linear}
 
     def fit_linear(self, params: Tree, batch: Tree) -> Tree:
-        """Start the linear map at its least-squares solution on a large batch. The layer learns what is left."""
+        """Start the linear map at its least-squares solution on a large batch. The layer learns what is left.
+
+        Args:
+            params: its parameters, as from `init`.
+            batch: with "inputs", "targets" and "mask", as the class describes them.
+        """
         past = np.asarray(batch["inputs"][..., : self.targets], np.float64)
         level = past.mean(0)
         # Fitted as a change to repeating the last value, which is what the ridge then pulls towards.
@@ -75,8 +93,17 @@ class Forecaster:
         linear[-1] += 1
         return params | {"linear": linear.astype(params["linear"].dtype)}
 
-    def predict(self, params: Tree, inputs: Array, key: Array | None = None, **options: Any) -> Array:
-        """[horizon, batch, targets]. `options` go to `unroll`."""
+    def predict(
+        self, params: Tree, inputs: Array, key: Array | None = None, **options: Unpack[EpisodeOptions]
+    ) -> Array:
+        """The forecast, [horizon, batch, targets].
+
+        Args:
+            params: its parameters, as from `init`.
+            inputs: [window, batch, features].
+            key: switches dropout on.
+            **options: those of `unroll`.
+        """
         if inputs.ndim != 3 or len(inputs) != self.window:
             raise ValueError(f"expected inputs [{self.window}, batch, features], got shape {inputs.shape}")
         layer_key, head_key = split_key(key, 2)
@@ -93,7 +120,15 @@ class Forecaster:
         linear = jnp.einsum("wbk,wh->hbk", past - level, jax.lax.stop_gradient(params["linear"]))
         return level + linear + spread * correction
 
-    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Any) -> Loss:
+    def loss(self, params: Tree, batch: Tree, key: Array | None = None, **options: Unpack[EpisodeOptions]) -> Loss:
+        """The mean squared error.
+
+        Args:
+            params: its parameters, as from `init`.
+            batch: as the class describes it.
+            key: switches dropout on.
+            **options: those of `unroll`.
+        """
         mask = batch.get("mask")
         value = mse(self.predict(params, batch["inputs"], key, **options), batch["targets"], mask)
         return Loss(value, count=None if mask is None else mask.sum())

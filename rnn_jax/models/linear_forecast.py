@@ -10,7 +10,7 @@ All is computed from the sums U^T U and U^T Y.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def _judged_steps(horizon: int) -> np.ndarray:
     return np.unique(np.linspace(0, horizon - 1, JUDGED_STEPS).round().astype(int))
 
 
-def _weights(errors: Any, rows: float) -> np.ndarray:
+def _weights(errors: np.ndarray | float, rows: float) -> np.ndarray:
     """The more rows the errors come from, the more the least of them stands out."""
     errors = np.maximum(errors, 0) + 1e-9
     weights = np.exp(-SHARPNESS * rows**0.5 * (errors / errors.min() - 1))

@@ -1,7 +1,8 @@
 """A forecaster's errors beside those of four baselines, in the file's units."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from rnn_jax.diagnostics.evidence import Forecast
 from rnn_jax.errors import InputError
 from rnn_jax.tasks.calibration import Spread, is_clearly_less
 from rnn_jax.tasks.forecasting import Parts, Predictor
+from rnn_jax.trees import Tree
 
 MAX_STARTS, SHOWN_STARTS, MAX_LAG = 16_384, 1024, 200
 BAND = (0.1, 0.9)
@@ -20,14 +22,14 @@ class Calibrated(NamedTuple):
     weight: float
     spread: Spread | None  # None if no quantile is asked for
 
-    def columns(self, parts: Parts, levels: Any) -> np.ndarray:
+    def columns(self, parts: Parts, levels: Sequence[float]) -> np.ndarray:
         """[starts, targets, horizon, the forecast and then each quantile]"""
         bounds = (self.spread.bound(parts, self.weight, level) for level in levels if self.spread)
         return np.stack([parts.in_file_units(self.weight), *bounds], -1)
 
 
 class Scored(NamedTuple):
-    summary: dict[str, Any]
+    summary: dict[str, Tree]
     forecast: Forecast  # [horizon, starts, targets], for the last series' last starts
     band: np.ndarray  # [2, horizon, starts, targets]: their 80% interval
 
@@ -35,7 +37,7 @@ class Scored(NamedTuple):
 def score_forecasts(model: Calibrated, panel: Panel, season: int) -> Scored:
     """Score a forecast from every start, or from `MAX_STARTS` that are evenly spread."""
     frame, scored = model.predictor.frame, panel.thinned(MAX_STARTS)
-    totals: dict[str, Any] = defaultdict(float)  # each [targets, horizon]
+    totals: dict[str, Tree] = defaultdict(float)  # each [targets, horizon]
     by_start = defaultdict(list)  # standardised
     for starts, parts in model.predictor.chunks(scored):
         predicted, low, high = np.moveaxis(model.columns(parts, BAND), -1, 0)
@@ -57,7 +59,7 @@ def score_forecasts(model: Calibrated, panel: Panel, season: int) -> Scored:
     if not totals["known"].any():
         raise InputError("there is nothing to score: the targets are missing in all of these rows")
 
-    def mean(name: str, axis: int | None = None, count: str = "known") -> Any:
+    def mean(name: str, axis: int | None = None, count: str = "known") -> Tree:
         return (totals[name].sum(axis) / np.where(totals[count].any(axis), totals[count].sum(axis), np.nan)).tolist()
 
     errors = {name: np.concatenate(v) for name, v in by_start.items()}
@@ -83,7 +85,7 @@ def score_forecasts(model: Calibrated, panel: Panel, season: int) -> Scored:
     return Scored(summary, forecast, band)
 
 
-def _baselines(predictor: Predictor, panel: Panel, starts: np.ndarray, parts: Parts, season: int) -> dict[str, Any]:
+def _baselines(predictor: Predictor, panel: Panel, starts: np.ndarray, parts: Parts, season: int) -> dict[str, Tree]:
     ahead, scaling = np.arange(predictor.frame.horizon), predictor.frame.scaling
     last, same_phase = starts[:, None] - 1 + 0 * ahead, starts[:, None] + ahead % season - season
     seasonal = np.where(
@@ -123,4 +125,7 @@ def _lag(forecast: Forecast) -> int:
     predicted, truth = forecast.predicted[-1], forecast.truth[-1]
     longest = min(len(forecast.truth), len(truth) // 3, MAX_LAG)
     delayed = [truth[longest - lag : len(truth) - lag] for lag in range(longest + 1)]
-    return int(np.ma.array([np.ma.masked_invalid((predicted[longest:] - v) ** 2).mean() for v in delayed]).argmin())
+    errors = np.ma.array([np.ma.masked_invalid((predicted[longest:] - v) ** 2).mean() for v in delayed]).filled(np.inf)
+    # A forecast that is in step with a season fits the last season a little better still, since it learnt from that.
+    in_step = errors[0] < errors[1:2].min(initial=2 * errors.min())
+    return 0 if in_step else int(errors.argmin())

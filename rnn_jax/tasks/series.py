@@ -6,7 +6,6 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -47,14 +46,20 @@ def train_series(
     overwrite: bool = False,
     encoding: str | None = None,
     init_from: str | Path | None = None,
-    callback: Callable[[dict[str, Any]], None] | None = None,
+    callback: Callable[[dict[str, Tree]], None] | None = None,
     progress: bool = True,
 ) -> SeriesRun:
-    """Train a forecaster, and return it at its best validation loss. With `out`, the same call resumes.
+    """Train a forecaster, and return it at its best validation loss.
 
-    `file` is a CSV file, a workbook or a data frame.
-    `init_from` names a run whose parameters and scaling to start from; the settings must describe the same model.
-    `overwrite` replaces the run in `out`.
+    Args:
+        file: a CSV file, a workbook or a data frame.
+        settings: the columns, the horizon and the rest.
+        out: the run's folder. The same call resumes it.
+        overwrite: delete what the run in `out` wrote, and train afresh.
+        encoding: that of the file, which by default is detected.
+        init_from: a run whose parameters and scaling to start from. The settings must describe the same model.
+        callback: gets each step's record.
+        progress: whether to show it on standard error.
     """
     folder = None if out is None else RunFolder(out)
     parent = None if init_from is None else SeriesRun.load(RunFolder(init_from), settings.cell)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -70,7 +70,7 @@ class Layout:
             dropout=settings.dropout,
         )
 
-    def init(self, model: Corrector | Forecaster, key: Any) -> Tree:
+    def init(self, model: Corrector | Forecaster, key: jax.Array) -> Tree:
         return model.init(key, len(self.scaling.origins)) if isinstance(model, Forecaster) else model.init(key)
 
 
@@ -156,7 +156,7 @@ class Final(NamedTuple):
             )
 
 
-def _part(kind: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+def _part(kind: Tree, name: str, arrays: dict[str, np.ndarray]) -> Tree:
     return kind._make(arrays[f"{name}.{field}"] for field in kind._fields)
 
 

@@ -7,7 +7,7 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -65,14 +65,18 @@ class Prediction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SeriesRun(TaskRun):
-    """A trained forecaster. `params` have seen only the training rows; `final` has learnt from all."""
+class SeriesRun(TaskRun[Corrector | Forecaster, Panel]):
+    """A trained forecaster, from `train_series` or `load_run`. Its `params` have seen only the training rows.
 
-    model: Corrector | Forecaster
+    Args:
+        layout: how a table becomes the model's input.
+        fitted: the linear part and the scales, from the training rows.
+        final: the model that predicts, which has learnt from all rows.
+    """
+
     settings: SeriesSettings
     layout: Layout
     fitted: Fitted
-    held_out: dict[str, Panel]
     final: Final | None = None
 
     @classmethod
@@ -105,19 +109,53 @@ class SeriesRun(TaskRun):
         return Calibrated(self.predictor, weight, Spread.of([parts], weight))
 
     def score(self, file: Source | None = None, *, part: str = "validation", **options: Unpack[FileOptions]) -> Scored:
-        """The errors and the forecasts: on a held-out part, or on the rows of a file that the run has not seen."""
+        """The `summary` that `evaluate` gives, with the last `forecast` and its `band` for `report.plot_forecast`.
+
+        Args:
+            file: as for `evaluate`.
+            part: `"validation"` or `"test"`, where no file is given.
+            **options: as for `evaluate`.
+        """
         model, panel, _ = self._scored(file, part, options)
         scored = score_forecasts(model, panel, self.layout.season)
         return scored._replace(summary=scored.summary | self.steps)
 
-    def evaluate(self, file: Source | None = None, *, part: str = "validation", **options: Unpack[FileOptions]) -> dict:
-        """The errors in the file's units, beside the baselines'."""
+    def evaluate(
+        self, file: Source | None = None, *, part: str = "validation", **options: Unpack[FileOptions]
+    ) -> dict[str, Tree]:
+        """The errors in the file's units, beside the baselines'.
+
+        Args:
+            file: a table or a data frame. The rows that the run has not learnt from are scored.
+            part: `"validation"` or `"test"`, where no file is given.
+            **options: `encoding`, `time`, `consecutive`, `decimal` or `date_format`, for a file that the run's own
+                reading does not fit.
+        """
         return self.score(file, part=part, **options).summary
+
+    def describe(self, scores: dict[str, Tree], part: str) -> str:
+        by_horizon, baselines = scores["loss_by_horizon"], scores["baselines"].items()
+        shown = sorted({1, (len(by_horizon) + 1) // 2, len(by_horizon)})
+        lines = [
+            f"{part} MSE {scores['loss']:.6g}, MAE {scores['mae']:.6g}, MASE {scores['mase']:.3g}, on "
+            f"{scores['rows']:,} unseen rows, at step {scores['checkpoint']}",
+            "MSE by steps ahead: " + ", ".join(f"{ahead}: {by_horizon[ahead - 1]:.6g}" for ahead in shown),
+            "baselines: " + ", ".join(f"{name.replace('_', ' ')} {loss:.6g}" for name, loss in baselines),
+            f"the 80% interval holds {scores['coverage']:.0%}; the forecast {shown[-1]} ahead lags by {scores['lag']}",
+            scores["verdict"],
+        ]
+        return "\n  ".join(lines)
 
     def past_forecasts(
         self, file: Source | None = None, *, part: str = "validation", **options: Unpack[FileOptions]
     ) -> Prediction:
-        """Those that `score` scores, each with the steps ahead, its 80% interval and the truth."""
+        """The forecasts that `evaluate` scores, each with the steps ahead, its 80% interval and the truth.
+
+        Args:
+            file: as for `evaluate`.
+            part: `"validation"` or `"test"`, where no file is given.
+            **options: as for `evaluate`.
+        """
         (model, panel, ids), ahead = self._scored(file, part, options), np.arange(self.settings.horizon)
         panel = panel.thinned(MAX_STARTS)
         chunks = (parts for _, parts in model.predictor.chunks(panel))
@@ -131,9 +169,12 @@ class SeriesRun(TaskRun):
         return Prediction(header, spell(panel.times, rows), _as_rows(values), list(labels.values()))
 
     def predict(self, file: Source, quantiles: Sequence[float] = (), **options: Unpack[FileOptions]) -> Prediction:
-        """Each series' steps after its last row that has a target's value, in a file or a data frame.
+        """Each series' next steps, after its last row that has a target's value. The result has `as_csv()`.
 
-        Each target's forecast is followed by a column for each of the `quantiles`, which lie between 0 and 1.
+        Args:
+            file: a table or a data frame.
+            quantiles: between 0 and 1. Each adds a column after each target's forecast.
+            **options: as for `evaluate`.
         """
         for level in quantiles:
             require_range("a quantile", level, 0, 1, above=True)
@@ -261,7 +302,7 @@ def target_values(table: Table, targets: Sequence[str]) -> np.ndarray:
 
 def read_series(file: Source, settings: SeriesSettings, like: Reading | None, options: FileOptions) -> dict[str, Table]:
     names = ("id", "known", "time", "consecutive", "missing", "keep_extremes", "decimal", "date_format")
-    given: Any = {name: getattr(settings, name) for name in names} | {name: v for name, v in options.items() if v}
+    given: Tree = {name: getattr(settings, name) for name in names} | {name: v for name, v in options.items() if v}
     return read_tables(file, settings.target, settings.inputs, like=like, **given)
 
 

@@ -58,11 +58,14 @@ class NetworkSettings(TrainSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(NetworkSettings):
+    """The settings of `train_text`."""
+
     steps: int | None = None  # type: ignore[assignment]
     """Updates to make. By default it follows the text's size: 460 for a megabyte. A higher number extends a run."""
     eval_every: int | None = None
     """Steps between evaluations. By default a fifth of the run, or less if the text is short."""
     optimizer: Optimizer = "adamw"
+    """The rule that turns the clipped gradient into an update."""
     beta1: float = 0.7
     """Adam's first decay rate, or the momentum."""
     warmup: int | None = 5
@@ -86,7 +89,7 @@ class TextSettings(NetworkSettings):
         self._require(2, "max_vocabulary")
 
     def for_text(self, tokens: int) -> TextSettings:
-        """With the defaults that follow the text's size. A short text bears more passes; a long one gets one."""
+        """Internal. With the defaults for the text's size. A short text bears more passes; a long one gets one."""
         a_pass = tokens / (self.batch * self.window)
         wanted = max(1, PASSES * (tokens / 1e6) ** -0.4) * a_pass
         sized = dataclasses.replace(self, steps=self.steps or min(MOST_STEPS, math.ceil(float(f"{wanted:.2g}"))))
@@ -108,6 +111,8 @@ class TextSettings(NetworkSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SeriesSettings(NetworkSettings):
+    """The settings of `train_series`."""
+
     target: tuple[str, ...]
     """The columns to forecast."""
     horizon: int = 1
@@ -166,7 +171,7 @@ class SeriesSettings(NetworkSettings):
             raise InputError(f"split needs three parts, the first two above 0, got {self.split}")
 
     def for_starts(self, starts: int) -> Self:
-        """With the number of steps that suits so many training windows."""
+        """Internal. With the number of steps that suits so many training windows."""
         steps = min(3000, max(150, round(20 * (starts / self.batch) ** 0.7, -1)))
         return dataclasses.replace(self, steps=self.steps or int(steps))
 

@@ -1,14 +1,17 @@
 """What the runs of all tasks share, and how they come back from a run folder."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import jax
 
 from rnn_jax.diagnostics.capture import capture, value_function
 from rnn_jax.diagnostics.diagnose import Diagnosis, diagnose
+from rnn_jax.diagnostics.evidence import Forecast
 from rnn_jax.diagnostics.history import History
 from rnn_jax.errors import InputError
 from rnn_jax.tasks.settings import NetworkSettings
@@ -46,21 +49,55 @@ def stored_settings[Settings: NetworkSettings](
 
 
 @dataclass(frozen=True)
-class TaskRun:
-    """What the runs of all tasks have. `checkpoint` is the step at which `params` were taken."""
+class TaskRun[Model, Part](abc.ABC):
+    """What the runs of all tasks have, and what each must be able to do.
+
+    Args:
+        params: the model's parameters.
+        checkpoint: the step at which they were taken.
+        history: what training recorded.
+        model: the model that they belong to.
+        settings: those of the run, with their defaults filled in.
+        held_out: the "validation" part, and the "test" part if there is one.
+        bad_batch: the last batch whose step was not finite.
+    """
 
     params: Tree
     checkpoint: int
     history: History
-    model: Any
+    model: Model
     settings: NetworkSettings
-    held_out: dict[str, Any]
+    held_out: dict[str, Part]
     _: KW_ONLY
-    bad_batch: Tree = None  # the last one whose step was not finite
+    bad_batch: Tree = None
+
+    @classmethod
+    @abc.abstractmethod
+    def load(cls, folder: RunFolder, cell: str | None = None, best: bool | None = None) -> Self:
+        """Internal. See `load_run`."""
+
+    @abc.abstractmethod
+    def evaluate(self, file: str | Path | None = None, *, part: str = "validation") -> dict[str, Tree]:
+        """The scores, with "loss" among them."""
+
+    @abc.abstractmethod
+    def describe(self, scores: dict[str, Tree], part: str) -> str:
+        """The scores in words.
+
+        Args:
+            scores: as from `evaluate`.
+            part: what to call the data that was scored.
+        """
+
+    @abc.abstractmethod
+    def diagnose(self) -> Diagnosis:
+        """What is wrong with the run, measured on its validation part."""
 
     @staticmethod
-    def restore(folder: RunFolder, init: Callable[[Any], Tree], best: bool | None, eager: bool) -> dict[str, Any]:
-        """Unless `best` decides, the best checkpoint is taken if the run fell back from it, or always if `eager`."""
+    def restore(
+        folder: RunFolder, init: Callable[[jax.Array], Tree], best: bool | None, eager: bool
+    ) -> dict[str, Tree]:
+        """Internal. Unless `best` decides, the best checkpoint is taken if the run fell back from it, or if `eager`."""
         checkpoint = stored_checkpoint(folder, bool(best))
         history = History.read(folder.metrics, checkpoint.latest_step)
         if best is None and (eager or history.fell_back):
@@ -83,25 +120,28 @@ class TaskRun:
     def steps(self) -> dict[str, int]:
         return {"step": self.step, "checkpoint": self.checkpoint}
 
-    def part(self, name: str) -> Any:
+    def part(self, name: str) -> Part:
+        """Internal. A held-out part, or an error that says what to do."""
         if not self.held_out:
             raise InputError(f"the run's {HELD_OUT} is missing or damaged: its training command writes that again")
         if name not in self.held_out:
             raise InputError(f"this run has no {name} part: give a file to score")
         return self.held_out[name]
 
-    def diagnose_on(self, loss: Callable, batch: Tree, **options: Any) -> Diagnosis:
-        """The batch that training could not use comes first, if it still fails."""
+    def diagnose_on(
+        self, loss: Callable, batch: Tree, window: int | None = None, forecast: Forecast | None = None
+    ) -> Diagnosis:
+        """Internal. The batch that training could not use comes first, if it still fails."""
         if self.bad_batch is not None:
             tried = capture(value_function(loss, self.params, None, None), self.params, self.bad_batch)
             batch = batch if tried.is_finite else self.bad_batch
         self.history.settings = self.settings.as_dict()
         if self.checkpoint == self.history.best_step:
             self.history.best_fingerprint = fingerprint(weights_of(self.params))
-        return diagnose(loss, self.params, batch, history=self.history, **options)
+        return diagnose(loss, self.params, batch, history=self.history, window=window, forecast=forecast)
 
-    def params_for(self, init: Callable[[Any], Tree]) -> tuple[Tree, str]:
-        """The parameters, checked against another model's `init`, and their hash."""
+    def params_for(self, init: Callable[[jax.Array], Tree]) -> tuple[Tree, str]:
+        """Internal. The parameters, checked against another model's `init`, and their hash."""
         stored = Checkpoint(self.checkpoint, named_leaves(jax.device_get(self.params)), None, self.step)
         params = stored.restore(jax.eval_shape(lambda: init(jax.random.key(0))))
         return params, fingerprint(params)

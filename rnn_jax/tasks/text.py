@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from rnn_jax.tasks.text_run import VOCABULARY, TextRun, build_model, score_token
 from rnn_jax.training.journal import Contents
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.train import train
-from rnn_jax.trees import fingerprint
+from rnn_jax.trees import Tree, fingerprint
 
 MONITORED_PIECES, PIECE_TOKENS = 32, 1024  # of the validation part, scored during training
 
@@ -36,14 +35,22 @@ def train_text(
     test: str | Path | None = None,
     encoding: str | None = None,
     init_from: str | Path | None = None,
-    callback: Callable[[dict[str, Any]], None] | None = None,
+    callback: Callable[[dict[str, Tree]], None] | None = None,
     progress: bool = True,
 ) -> TextRun:
-    """Train a language model on a file, or on the documentation that Python ships. With `out`, the same call resumes.
+    """Train a language model. The result is at the last step, or at the best if the validation loss has since risen.
 
-    Without a `validation` file the last tenth validates. `init_from` names a run whose parameters and vocabulary to
-    start from; the settings must describe the same model. `overwrite` replaces the run in `out`. The result is at the
-    last step, or at the best if the validation loss has since risen.
+    Args:
+        file: a text file, or None for the documentation that Python ships.
+        settings: by default `TextSettings()`.
+        out: the run's folder. The same call resumes it.
+        overwrite: delete what the run in `out` wrote, and train afresh.
+        validation: a text file. By default the last tenth of `file` validates.
+        test: a text file, which the run keeps for `evaluate`.
+        encoding: that of the file, which by default is detected.
+        init_from: a run whose parameters and vocabulary to start from. The settings must describe the same model.
+        callback: gets each step's record.
+        progress: whether to show it on standard error.
     """
     settings = settings or TextSettings()
     parent = None if init_from is None else TextRun.load(RunFolder(init_from), settings.cell)
@@ -83,7 +90,7 @@ def train_text(
 
 def _read_parts(
     file: str | Path | None,
-    held_out: dict[str, Any],
+    held_out: dict[str, str | Path | None],
     encoding: str | None,
     settings: TextSettings,
     parent: TextRun | None,

@@ -29,13 +29,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class TextRun(TaskRun):
-    """A trained language model. `held_out` has the ids of the "validation" part, and of the "test" part if given."""
+class TextRun(TaskRun[LanguageModel, np.ndarray]):
+    """A trained language model, from `train_text` or `load_run`.
 
-    model: LanguageModel
+    Args:
+        vocabulary: its tokens and their ids.
+    """
+
     settings: TextSettings
     vocabulary: Vocabulary
-    held_out: dict[str, np.ndarray]
 
     @classmethod
     def load(cls, folder: RunFolder, cell: str | None = None, best: bool | None = None) -> TextRun:
@@ -48,12 +50,22 @@ class TextRun(TaskRun):
 
     def evaluate(
         self, file: str | Path | None = None, *, part: str = "validation", encoding: str | None = None
-    ) -> dict:
-        """The loss in nats a token, on a file or on a held-out part."""
+    ) -> dict[str, Tree]:
+        """The "loss" in nats a token, the "perplexity", and the counts of tokens.
+
+        Args:
+            file: a text file to score.
+            part: `"validation"` or `"test"`, where no file is given.
+            encoding: that of the file, which by default is detected.
+        """
         ids = self.part(part) if file is None else self.vocabulary.encode(read_text(file, encoding))
         loss = score_tokens(self.model, self.params, ids)
         counts = {"tokens": len(ids) - 1, "unknown_tokens": int((ids == 0).sum())}
         return {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf} | self.steps | counts
+
+    def describe(self, scores: dict[str, Tree], part: str) -> str:
+        loss, perplexity = scores["loss"], scores["perplexity"]
+        return f"{part} loss {loss:.4f} nats a token, perplexity {perplexity:.2f}, at step {scores['checkpoint']}"
 
     def diagnose(self) -> Diagnosis:
         """On validation sequences that are longer than the window, so that what the window cuts off shows."""
@@ -66,7 +78,15 @@ class TextRun(TaskRun):
     def sample(
         self, prompt: str = "", length: int = 300, *, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
     ) -> str:
-        """The prompt and `length` more tokens. Tokens of the prompt that the model never saw are passed over."""
+        """The prompt, continued.
+
+        Args:
+            prompt: any text. Tokens that the model never saw are passed over.
+            length: how many tokens to add.
+            temperature: lower is safer, and 0 always takes the likeliest token.
+            top_k: draw among this many likeliest tokens.
+            seed: another gives another text.
+        """
         ids = self.vocabulary.encode(normalise(prompt))
         if (ids == 0).any():
             log.warning("%d of the prompt's tokens are not in the vocabulary and are passed over.", (ids == 0).sum())

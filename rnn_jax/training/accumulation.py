@@ -1,7 +1,5 @@
 """A batch's gradient, computed in parts."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -37,7 +35,7 @@ def loss_and_gradient(
     axes, rows = _row_axes(batch, batch_axes)
     size = -(-rows // parts)
 
-    def add_part(totals: Tree, start: Any, size: int = size) -> tuple[Tree, Tree]:
+    def add_part(totals: Tree, start: Array | int, size: int = size) -> tuple[Tree, Tree]:
         sums, states, buffers = totals
         part = jax.tree.map(lambda v, axis: lax.dynamic_slice_in_dim(v, start, size, axis), batch, axes)
         part_state = jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, start, size), state)
@@ -59,7 +57,7 @@ def loss_and_gradient(
     return Loss(value, state, count, jax.tree.map(lambda v: v / count, metrics)), gradients, buffers
 
 
-def _buffers_after(model: Tree, before: Tree) -> list[Array]:
+def _buffers_after(model: Tree, before: Tree) -> list[Tree]:
     """By name, since the loss may have added some, as NNX's `sow` does."""
     after = trees.named_leaves(as_arrays(model))
     trained = trees.named_leaves(weights_of(before))

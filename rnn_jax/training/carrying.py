@@ -1,9 +1,9 @@
 """Refusing to carry the state of a layer that reads backwards."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
 from rnn_jax.errors import InputError
 from rnn_jax.layers.bidirectional import BACKWARD_START
@@ -22,11 +22,11 @@ def check_carried(loss: LossFunction, params: Tree, batch: Tree, state: Tree) ->
         _follow(traced.jaxpr, [True] * len(jax.tree.leaves(state)))
 
 
-def _follow(jaxpr: Any, inputs: list[bool]) -> list[bool]:
+def _follow(jaxpr: Jaxpr, inputs: list[bool]) -> list[bool]:
     """From which inputs hold the carried state, which outputs do."""
     holding = {var for var, holds in zip(jaxpr.invars[::-1], inputs[::-1], strict=False) if holds}
 
-    def which(atoms: Any) -> list[bool]:
+    def which(atoms: Sequence[Var | Literal]) -> list[bool]:
         return [isinstance(atom, Var) and atom in holding for atom in atoms]
 
     for eqn in jaxpr.eqns:

@@ -7,9 +7,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, np.ndarray]  # by path, such as `params.layer.0.w_h`
     best_step: int | None
     latest_step: int  # of the run, which is later than `step` for its best checkpoint
-    trial: dict[str, Any] | None = None  # for replay.py
+    trial: dict[str, Tree] | None = None  # for replay.py
 
     def restore(self, template: Tree, prefix: str = "") -> Tree:
         """The arrays under `prefix`, in the structure of `template`, whose shapes they must have."""
@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
                     f"the checkpoint does not fit the model: for {name} it has {has}, and the model {needs}"
                 )
 
-        def restored(name: str, like: Any) -> Any:
+        def restored(name: str, like: Tree) -> Tree:
             if trees.is_key(like):
                 return jax.random.wrap_key_data(jax.numpy.asarray(stored[name]), dtype=like.dtype)
             return stored.get(name, np.zeros(like.shape)).astype(like.dtype)
@@ -60,13 +60,13 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
-def save_checkpoint(folder: Path, step: int, state: Tree, best_step: int | None, trial: Any = None) -> None:
+def save_checkpoint(folder: Path, step: int, state: Tree, best_step: int | None, trial: Tree = None) -> None:
     """Every process calls this. Older checkpoints go only after the new one has been read back whole."""
     from orbax.checkpoint import v1 as orbax
 
     arrays = {name: trees.on_host(leaf) for name, leaf in trees.named_leaves(state).items() if leaf.size}
     # Orbax checks its own index, but not the arrays' bytes.
-    metadata: dict[str, Any] = {"sha256": trees.fingerprint(arrays), "best_step": best_step, "trial": trial}
+    metadata: dict[str, Tree] = {"sha256": trees.fingerprint(arrays), "best_step": best_step, "trial": trial}
     try:
         folder.mkdir(exist_ok=True)
         with _plainly_named(folder) as plain:
@@ -99,7 +99,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
 
 def best_checkpoint(folder: Path, latest: Checkpoint) -> Checkpoint | None:
     """The best one that the latest knows of. None if it is missing or damaged."""
-    best = latest if latest.best_step in (None, latest.step) else _read(folder, latest.best_step)
+    best = latest if latest.best_step is None or latest.best_step == latest.step else _read(folder, latest.best_step)
     return best and best._replace(latest_step=latest.step)
 
 
@@ -122,7 +122,7 @@ def set_aside_after(folder: Path, step: int) -> None:
     _remove_all_but(folder, saved_steps(folder))
 
 
-def _read(folder: Path, step: Any) -> Checkpoint | None:
+def _read(folder: Path, step: int) -> Checkpoint | None:
     from orbax.checkpoint import v1 as orbax
 
     try:
@@ -149,7 +149,7 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
         yield link
 
 
-def _remove_all_but(folder: Path, steps: list[Any]) -> None:
+def _remove_all_but(folder: Path, steps: Container[int | None]) -> None:
     """Remove the other checkpoints, and the remains of unfinished ones."""
     if jax.process_index() != 0:
         return

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from rnn_jax.training.parallel import choose_mesh, time_and_rows
 from rnn_jax.trees import Tree, snapshot
 from rnn_jax.weights import as_arrays, as_model
 
-type Validate = Callable[[Tree], float | Mapping[str, Any]]
+type Validate = Callable[[Tree], float | Mapping[str, Tree]]
 
 
 @overload
@@ -31,8 +31,12 @@ def evaluate(
 ) -> float | dict[str, float]:
     """The mean loss, weighted by `Loss.count`, without dropout.
 
-    A given `state` is carried through the batches. It may be a function of the batch shape, like `model.initial_state`.
-    With `metrics` the result is a dict of "loss" and the means of the loss's metrics, as `validate` may return.
+    Args:
+        loss: as for `train`.
+        params: those to score.
+        batches: any iterable of them.
+        state: is carried through the batches. It may be a function of the batch shape, like `model.initial_state`.
+        metrics: return a dict of "loss" and the means of the loss's metrics, as `validate` may.
     """
     params = as_arrays(params)
     batches, results, score = iter(batches), [], compiled(_score, loss)
@@ -56,7 +60,7 @@ def evaluate(
     return means if metrics else means["loss"]
 
 
-def validation_record(validate: Validate, params: Tree) -> dict[str, Any]:
+def validation_record(validate: Validate, params: Tree) -> dict[str, Tree]:
     """What an evaluation adds to its step's record."""
     result = validate(as_model(params))
     if not isinstance(result, Mapping):

@@ -1,9 +1,10 @@
 """A run's description, as run.json holds it, and reading those of earlier formats."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rnn_jax.errors import InputError
+from rnn_jax.trees import Tree
 
 FORMAT_VERSION = 2
 FORMAT_KEY = "rnn_jax_format"
@@ -11,15 +12,15 @@ FORMAT_KEY = "rnn_jax_format"
 
 class Description(NamedTuple):
     task: str
-    settings: dict[str, Any]  # the values in force
+    settings: dict[str, Tree]  # the values in force
     defaulted: list[str]  # the settings that the command did not give
-    data: dict[str, Any]  # hashes, by the name that a message gives them
+    data: dict[str, Tree]  # hashes, by the name that a message gives them
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Tree]:
         return {FORMAT_KEY: FORMAT_VERSION} | self._asdict()
 
 
-def read_description(stored: Any, path: Path) -> Description:
+def read_description(stored: Tree, path: Path) -> Description:
     version = stored.get(FORMAT_KEY) if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path.parent} is not a run folder: its {path.name} has no {FORMAT_KEY}")
@@ -38,20 +39,14 @@ def damaged(path: Path, reason: str) -> InputError:
     return InputError(f"{path} is damaged: {reason}. Restore it from a copy, or train afresh with --overwrite")
 
 
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(stored: dict[str, Tree]) -> dict[str, Tree]:
     """Format 1 has null for a default. These are the rules that filled it in; they must never change."""
     task, given = stored["task"], stored["settings"]
     if task == "sweep":
         added = {"--consecutive": False, "--known": [], "--members": 3} if "--horizon" in stored["data"] else {}
         return stored | {"defaulted": [], "data": stored["data"] | added}
     if task == "series":
-        given = given | {
-            "time": None,
-            "consecutive": False,
-            "known": [],
-            "id": None,
-            "members": 3,
-        }  # its model has none
+        given = given | {"time": None, "consecutive": False, "known": [], "id": None, "members": 3}
     steps, optimizer = given["steps"], given["optimizer"]
     lr = {"sgd": 0.5, "momentum": 0.05, "nesterov": 0.05}.get(optimizer, 3e-3)
     if "unit" in given and optimizer.startswith("adam"):

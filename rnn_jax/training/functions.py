@@ -9,7 +9,6 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,12 +18,12 @@ from rnn_jax import trees
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 
 
-def code_fingerprint(function: Any) -> str:
+def code_fingerprint(function: object) -> str:
     """Installed libraries and mutable lists are left out. It also changes with Python's version."""
     return hashlib.sha256("\n".join([sys.version, *_parts(function, {})]).encode(errors="replace")).hexdigest()
 
 
-def _parts(value: Any, seen: dict[int, Any]) -> Iterator[str]:
+def _parts(value: object, seen: dict[int, object]) -> Iterator[str]:
     if value is None or isinstance(value, numbers.Number | str | bytes | Path):
         yield repr(value)
     elif isinstance(value, np.ndarray | jax.Array):
@@ -35,7 +34,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[str]:
             yield from _parts(inner, seen)
 
 
-def _contents(value: Any) -> list[Any]:
+def _contents(value: object) -> list[object]:
     if isinstance(value, tuple | dict):
         return list(value.items() if isinstance(value, dict) else value)
     if isinstance(value, types.CodeType):

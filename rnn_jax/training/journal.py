@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
 import jax
 
@@ -28,8 +28,8 @@ class Contents:
     """What a run folder holds besides the settings, metrics and checkpoints."""
 
     task: str = "script"
-    data: dict[str, Any] = field(default_factory=dict)  # hashes, by the name that a message gives them
-    files: dict[str, Any] = field(default_factory=dict)  # for RunFolder.write
+    data: dict[str, Tree] = field(default_factory=dict)  # hashes, by the name that a message gives them
+    files: dict[str, Tree] = field(default_factory=dict)  # for RunFolder.write
     defaulted: tuple[str, ...] = ()  # settings that the task has filled in
     complete: bool = False  # the settings and the hashes tell all, since none of the user's code takes part
 
@@ -44,12 +44,12 @@ class Journal:
         self._metrics: IO[bytes] | None = None
         self._open = ExitStack()
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: dict[str, Tree]) -> None:
         self.history.add(record)
         if self._metrics is not None:
             self._metrics.write(json.dumps(without_nan(record)).encode() + b"\n")
 
-    def save(self, state: Tree, trial: Callable[[], Any]) -> None:
+    def save(self, state: Tree, trial: Callable[[], Tree]) -> None:
         """The metrics reach the disk first, so a checkpoint never gets ahead of them."""
         if self.folder is None or self.saved_step == len(self.history):
             return
@@ -89,7 +89,7 @@ class Journal:
                 journal.history = History.read(folder.metrics, journal.saved_step)
             yield journal
 
-    def begin(self, description: Description, files: dict[str, Any], overwrite: bool) -> None:
+    def begin(self, description: Description, files: dict[str, Tree], overwrite: bool) -> None:
         if (folder := self.folder) is None:
             return
         if self.saved_step:
@@ -108,7 +108,7 @@ class Journal:
         self._metrics.write(b"".join(json.dumps({"step": step}).encode() + b"\n" for step in lost))
 
 
-def _announce_resumption(folder: RunFolder, step: int, planned: int, settings: dict[str, Any]) -> None:
+def _announce_resumption(folder: RunFolder, step: int, planned: int, settings: dict[str, Tree]) -> None:
     steps, schedule = settings["steps"], settings["schedule"]
     if steps < step:
         raise InputError(f"{folder.path} is already at step {step}, past --steps {steps}: raise that, {OR_OVERWRITE}")

@@ -7,10 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from rnn_jax.diagnostics.history import finite_mean
 from rnn_jax.training import control, parallel, replay
@@ -34,9 +34,9 @@ class Loop:
     journal: Journal
     display: ProgressDisplay
     validate: Validate | None
-    callback: Callable[[dict[str, Any]], None] | None
+    callback: Callable[[dict[str, Tree]], None] | None
     steps_per_epoch: int | None
-    mesh: Any
+    mesh: Mesh
     signals: list[int]
     replayable: bool  # its checkpoints hold a trial step
     in_flight: deque[tuple[StepMetrics, Tree]] = field(default_factory=deque)
@@ -60,8 +60,8 @@ class Loop:
             )
             return
         for number, batch in zip(range(len(history) + 1, settings.steps + 1), batches, strict=False):
-            self.state, metrics = self.step(self.state, batch)
             self.last_batch = snapshot(batch)
+            self.state, metrics = self.step.on_own_batch(self.state, self.last_batch)
             self.in_flight.append((metrics, self.last_batch))
             save = time.monotonic() - saved_at >= settings.save_every
             if jax.process_count() == 1 or number % AGREEMENT_INTERVAL == 0:
@@ -89,14 +89,10 @@ class Loop:
             log.warning("The batches ran out after %d of %d steps.", len(history), settings.steps)
 
     def _save(self) -> None:
-        def trial() -> Any:
-            return (
-                replay.trial_step(self.step, self.state, self.last_batch)
-                if self.replayable and not self.halted
-                else None
-            )
-
-        self.journal.save(self.state, trial)
+        tried = self.replayable and not self.halted
+        self.journal.save(
+            self.state, lambda: replay.trial_step(self.step, self.state, self.last_batch) if tried else None
+        )
 
     def _validates(self, number: int) -> bool:
         settings = self.step.settings

@@ -1,7 +1,6 @@
 """The optax chain: clipping, then the optimiser, then the schedule."""
 
 import copy
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +29,15 @@ def global_norm(gradients: Tree) -> Array:
 def clip_by_global_norm(max_norm: float) -> optax.GradientTransformationExtraArgs:
     """Like optax's, which turns [3e20, 4e20] into zeros, but without the overflow.
 
-    `grad_norm=` saves recomputing it.
+    Its `update` takes `grad_norm=`, which saves computing that again.
+
+    Args:
+        max_norm: the largest L2 norm of all gradients together.
     """
 
-    def update(updates: Tree, state: Any, params: Tree = None, *, grad_norm: Any = None, **_: Any) -> tuple[Tree, Any]:
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, *, grad_norm: Array | None = None, **_: Tree
+    ) -> tuple[Tree, Tree]:
         norm = global_norm(updates) if grad_norm is None else grad_norm
         # The factor max_norm / norm can be too small for a float; its square root cannot.
         root = jnp.where(norm > max_norm, max_norm**0.5 / jnp.sqrt(norm), 1)
@@ -66,11 +70,14 @@ def make_schedule(settings: TrainSettings) -> optax.Schedule:
 def make_optimizer(
     settings: TrainSettings, optimizer: optax.GradientTransformation | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Clipping, followed by the optimiser that the settings name or by the given one, which brings its own rate.
+    """An optax transformation: clipping, then the optimiser, then the schedule.
 
-    The gradients of parameters that the given one freezes do not count. An `optax.MultiSteps` has its sum clipped.
+    Args:
+        settings: which name all three.
+        optimizer: one to use instead, which brings its own rate. The gradients of parameters that it freezes do not
+            count in the clipping, and an `optax.MultiSteps` has its sum clipped.
     """
-    parts: list[Any] = []
+    parts: list[optax.GradientTransformation] = []
     if settings.clip:
         parts.append(
             clip_by_global_norm(settings.clip) if settings.clip_by == "norm" else _clip_by_value(settings.clip)
@@ -89,12 +96,12 @@ def make_optimizer(
     return optax.chain(*parts, optax.scale_by_learning_rate(make_schedule(settings)))
 
 
-def multi_steps(optimizer: Any) -> optax.MultiSteps | None:
+def multi_steps(optimizer: optax.GradientTransformation) -> optax.MultiSteps | None:
     owner = getattr(optimizer.update, "__self__", None)
     return owner if isinstance(owner, optax.MultiSteps) else None
 
 
-def trained_leaves(optimizer: Any, gradients: Tree, params: Tree, **extras: Any) -> Tree:
+def trained_leaves(optimizer: optax.GradientTransformation, gradients: Tree, params: Tree, **extras: Tree) -> Tree:
     """For each gradient, whether any update depends on it."""
     inner = optax.with_extra_args_support(getattr(multi_steps(optimizer), "inner_opt", optimizer))
 
@@ -105,19 +112,21 @@ def trained_leaves(optimizer: Any, gradients: Tree, params: Tree, **extras: Any)
     return used if any(jax.tree.leaves(used)) else jax.tree.map(lambda _: True, used)
 
 
-def without_frozen(optimizer: Any, gradients: Tree, params: Tree, **extras: Any) -> Tree:
+def without_frozen(optimizer: optax.GradientTransformation, gradients: Tree, params: Tree, **extras: Tree) -> Tree:
     used = trained_leaves(optimizer, gradients, params, **extras)
     return jax.tree.map(lambda g, counts: g if counts else jnp.zeros_like(g), gradients, used)
 
 
-def _clipping_into(optimizer: Any, clip: optax.GradientTransformation) -> Any:
+def _clipping_into(
+    optimizer: optax.GradientTransformation, clip: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
     """The optimiser with its own state, reading clipped gradients."""
     if (accumulating := copy.copy(multi_steps(optimizer))) is not None:
         accumulating._opt = _clipping_into(accumulating.inner_opt, clip)
         return optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update)
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Tree) -> Any:
+    def init(params: Tree) -> Tree:
         state = inner.init(params)
         if any(map(_accumulates, jax.tree.leaves(state, is_leaf=_accumulates))):
             raise InputError(
@@ -126,12 +135,12 @@ def _clipping_into(optimizer: Any, clip: optax.GradientTransformation) -> Any:
             )
         return state
 
-    def update(gradients: Tree, state: Any, params: Tree = None, **extras: Any) -> tuple[Tree, Any]:
+    def update(gradients: Tree, state: Tree, params: Tree = None, **extras: Tree) -> tuple[Tree, Tree]:
         clipped, _ = clip.update(without_frozen(inner, gradients, params, **extras), optax.EmptyState())
         return inner.update(clipped, state, params, **extras)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def _accumulates(state: Any) -> bool:
+def _accumulates(state: Tree) -> bool:
     return isinstance(state, optax.MultiStepsState)

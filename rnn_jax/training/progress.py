@@ -4,7 +4,6 @@ import logging
 import time
 from datetime import timedelta
 from importlib.util import find_spec
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -33,7 +32,7 @@ class ProgressDisplay:
             self.bar.start()
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if not self.bar.disable:
             self.bar.stop()
 

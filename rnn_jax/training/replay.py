@@ -5,7 +5,6 @@ from its state, which show the loss, the optimiser and the data as they were at 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +24,7 @@ CHAOS = 0.1  # once the nudge moves a figure by this share, rounding decides it 
 Figures = dict[str, float]
 
 
-def trial_step(step: TrainStep, state: TrainState, batch: Tree) -> dict[str, Any]:
+def trial_step(step: TrainStep, state: TrainState, batch: Tree) -> dict[str, Tree]:
     """For a checkpoint to hold."""
     return {
         "on_cpu": backend.on_cpu(),
@@ -34,7 +33,7 @@ def trial_step(step: TrainStep, state: TrainState, batch: Tree) -> dict[str, Any
     }
 
 
-def difference_at_checkpoint(step: TrainStep, state: TrainState, batch: Tree, trial: dict[str, Any]) -> str | None:
+def difference_at_checkpoint(step: TrainStep, state: TrainState, batch: Tree, trial: dict[str, Tree]) -> str | None:
     extended = trial["planned_steps"] != step.settings.steps  # which may stretch the schedule
     then = {name: v for name, v in trial["figures"].items() if not (extended and "update" in name)}
     found = _difference(then, lambda start: _one_more_step(step, start, batch), state, trial["on_cpu"])
@@ -42,7 +41,7 @@ def difference_at_checkpoint(step: TrainStep, state: TrainState, batch: Tree, tr
 
 
 def difference_at_start(
-    step: TrainStep, start: TrainState, batches: Sequence[Tree], history: History, trial: dict[str, Any] | None
+    step: TrainStep, start: TrainState, batches: Sequence[Tree], history: History, trial: dict[str, Tree] | None
 ) -> str | None:
     columns = ("loss", "grad_norm")
     if step.schedule is None:  # the records do not tell its rate, which a validation may have cut

@@ -8,7 +8,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from rnn_jax.errors import InputError
 from rnn_jax.training.formats import FORMAT_KEY, FORMAT_VERSION, Description, damaged, read_description
 from rnn_jax.training.settings import BY_STEPS, FREE_SETTINGS, TrainSettings
+from rnn_jax.trees import Tree
 from rnn_jax.writing import PARTIAL, write_whole
 
 OR_OVERWRITE = "choose another --out, or replace it with --overwrite (overwrite=True)"
@@ -67,7 +67,7 @@ class RunFolder:
             return settings
         extended = settings.steps not in (None, old.settings["steps"])
         kept = {"steps", *old.defaulted} - set(BY_STEPS * extended)
-        values: dict[str, Any] = {name: old.settings.get(name) for name in settings.unset if name in kept}
+        values: dict[str, Tree] = {name: old.settings.get(name) for name in settings.unset if name in kept}
         return dataclasses.replace(settings, **values)
 
     def check(self, new: Description, overwrite: bool) -> Description | None:
@@ -132,7 +132,7 @@ class RunFolder:
     def write_description(self, description: Description) -> None:
         self.write(_DESCRIPTION, description.as_json())
 
-    def write(self, name: str, content: Any) -> None:
+    def write(self, name: str, content: Tree) -> None:
         """A dict of arrays to `.npz`, a JSON value to `.json`, and otherwise text."""
         if name.endswith(".npz"):
             buffer = io.BytesIO()
@@ -142,7 +142,7 @@ class RunFolder:
             data = (json.dumps(content, indent=1) if name.endswith(".json") else content).encode()
         write_whole(self.path / name, data)
 
-    def read_json(self, name: str) -> Any:
+    def read_json(self, name: str) -> Tree:
         with self.reading(name) as path:
             return json.loads(path.read_bytes())
 

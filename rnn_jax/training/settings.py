@@ -19,11 +19,14 @@ BY_STEPS = ("warmup", "eval_every")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """The settings of `train`. They are also the commands' flags."""
+
     steps: int = 1000
     """Updates to make. A higher number extends a finished run."""
     seed: int = 0
     """Decides the initial parameters, the dropout and any shuffling."""
     optimizer: Optimizer = "adam"
+    """The rule that turns the clipped gradient into an update."""
     lr: float | None = None
     """The peak learning rate. By default it suits the optimiser and the model."""
     beta1: float = 0.9
@@ -89,6 +92,7 @@ class TrainSettings:
         return self.default_lr() if self.lr is None else self.lr
 
     def default_lr(self) -> float:
+        """The peak rate, where `lr` is not given."""
         return {"sgd": 0.5, "momentum": 0.05, "nesterov": 0.05}.get(self.optimizer, 3e-3)
 
     @property
@@ -115,5 +119,6 @@ class TrainSettings:
         values = {"lr": self.peak_lr, "weight_decay": self.decay, "warmup": self.warmup_steps}
         return dataclasses.replace(self, **values, eval_every=self.eval_interval)  # type: ignore[arg-type]
 
-    def as_dict(self) -> dict[str, typing.Any]:
+    def as_dict(self) -> dict[str, object]:
+        """As the run folder stores them."""
         return dataclasses.asdict(self)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,14 @@ class TrainStep:
 
     A step whose loss, gradient or result is not finite changes neither the parameters nor the optimiser, and restarts
     the carried state. After `max_bad_steps` of them in a row the state stays as it is.
+
+    Args:
+        loss: as for `train`.
+        settings: the optimiser, its schedule and the clipping.
+        state: the recurrent state to start from. It is then carried from batch to batch.
+        optimizer: any optax transformation, in place of the one in the settings.
+        batch_axes: each array's batch axis, for `accumulate`.
+        sharding: where the results are placed.
     """
 
     def __init__(
@@ -67,7 +75,7 @@ class TrainStep:
         state: Tree = None,
         optimizer: optax.GradientTransformation | None = None,
         batch_axes: Tree = None,
-        sharding: Any = None,
+        sharding: jax.sharding.Sharding | None = None,
     ) -> None:
         self.loss, self.settings, self.batch_axes = loss, settings, batch_axes
         self.fresh, self._own_optimizer = jax.device_get(state), optimizer
@@ -79,25 +87,51 @@ class TrainStep:
         self._jitted_init = compiled_by_content(self._init, sharding=sharding)
 
     def init(self, params: Tree) -> TrainState:
+        """The state of training before its first step.
+
+        Args:
+            params: any pytree. It is copied.
+        """
         return self._jitted_init(as_arrays(params), np.uint32(self.settings.seed))
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
-        return self._jitted(state, trees.snapshot(batch), self.rate)
+        """The state after one update, and metrics for `read`.
+
+        Args:
+            state: from `init` or the last call. Its buffers are used up.
+            batch: for the loss.
+        """
+        return self.on_own_batch(state, trees.snapshot(batch))
+
+    def on_own_batch(self, state: TrainState, batch: Tree) -> tuple[TrainState, StepMetrics]:
+        """Internal. For a batch that nobody will refill."""
+        return self._jitted(state, batch, self.rate)
 
     def copy(self, state: TrainState) -> TrainState:
-        """One that a step may use up, placed like the original."""
+        """A state that a step may use up, placed like the original.
+
+        Args:
+            state: from `init` or a call.
+        """
         return jax.tree.map(lambda v: jax.device_put(v, state.step.sharding, may_alias=False), state)
 
     def clips_selectively(self, state: TrainState, batch: Tree) -> bool:
-        """Whether the script's own optimiser freezes parameters or adds up steps."""
+        """Internal. Whether the script's own optimiser freezes parameters or adds up steps."""
         weights = weights_of(state.params)
         extras = self._extras(state, batch, jax.random.key(0), jnp.zeros(()), weights)
+        assert self._own_optimizer is not None
         used = trained_leaves(self._own_optimizer, weights, weights, **extras)
         return multi_steps(self._own_optimizer) is not None or not all(jax.tree.leaves(used))
 
-    def read(self, metrics: StepMetrics, step: int, params: Tree) -> dict[str, Any]:
-        """The metrics of step number `step`, counted from 1, as plain values."""
-        record: dict[str, Any] = {"step": step} | dict(zip(SCALARS, np.asarray(metrics.scalars).tolist(), strict=True))
+    def read(self, metrics: StepMetrics, step: int, params: Tree) -> dict[str, Tree]:
+        """A step's record, as plain values.
+
+        Args:
+            metrics: from the call.
+            step: its number, counted from 1.
+            params: the parameters, for their names.
+        """
+        record: dict[str, Tree] = {"step": step} | dict(zip(SCALARS, np.asarray(metrics.scalars).tolist(), strict=True))
         record |= {name: bool(record[name]) for name in ("clipped", "skipped")}
         if metrics.reported:
             record["metrics"] = {name: float(v) for name, v in metrics.reported.items()}
@@ -107,7 +141,7 @@ class TrainStep:
             record["gradients"] = {name: dict(zip(Statistics._fields, row, strict=True)) for name, row in rows}
         return record
 
-    def _extras(self, old: TrainState, batch: Tree, key: Array, value: Array, gradients: Tree) -> dict[str, Any]:
+    def _extras(self, old: TrainState, batch: Tree, key: Array, value: Array, gradients: Tree) -> dict[str, Tree]:
         """What optax's line searches and schedules that follow the loss ask for."""
 
         def value_fn(weights: Tree) -> Array:
@@ -117,7 +151,7 @@ class TrainStep:
 
         return {"value": value, "grad": gradients, "value_fn": value_fn}
 
-    def _takes_statistics(self, step: Any) -> Any:
+    def _takes_statistics(self, step: Array | int) -> Array | bool:
         return (step == 1) | (step % self.settings.stats_every == 0)
 
     def _init(self, params: Tree, seed: Array) -> TrainState:

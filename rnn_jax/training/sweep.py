@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from rnn_jax.training.formats import Description
 from rnn_jax.training.functions import code_fingerprint
 from rnn_jax.training.run_folder import RunFolder
 from rnn_jax.training.train import Diverged
+from rnn_jax.trees import Tree
+from rnn_jax.writing import table
 
 MAX_MEMBERS = 10_000
 SAME_RESULT = 1e-3  # the share by which two runs of one member may differ
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
-    settings: dict[str, Any]
+    settings: dict[str, object]
     losses: list[float]  # by seed; NaN where the run diverged
 
     @property
@@ -84,37 +86,39 @@ class Sweep:
             )
         return f"The lowest median is at {best.label}" + ", by more than the seeds' noise" * (len(self.rows) > 1) + "."
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Tree]:
         rows = [row._asdict() | {"median": row.median, "variance": row.variance} for row in self.rows]
         return without_nan({"rows": rows, "verdict": self.verdict})
 
     def __repr__(self) -> str:
-        width = max(len("setting"), *(len(row.label) for row in self.rows))
-        lines = [f"{'setting':{width}}  {'median':>10}  {'variance':>10}  diverged"]
-        for row in self.rows:
-            median, variance = (f"{v:10.5g}" if math.isfinite(v) else f"{'-':>10}" for v in (row.median, row.variance))
-            lines.append(
-                f"{row.label:{width}}  {median}  {variance}  {len(row.losses) - len(row.finite)} of {len(row.losses)}"
-            )
+        def cells(row: Row) -> list[str]:
+            numbers = (f"{v:.5g}" if math.isfinite(v) else "-" for v in (row.median, row.variance))
+            return [row.label, *numbers, f"{len(row.losses) - len(row.finite)} of {len(row.losses)}"]
+
+        rows = table(["setting", "median", "variance", "diverged"], map(cells, self.rows))
         old = f"{self.stored} of these {sum(len(row.losses) for row in self.rows)} results are from an earlier call."
-        return "\n".join([*lines, self.verdict, *[old] * bool(self.stored)])
+        return "\n".join([rows, self.verdict, *[old] * bool(self.stored)])
 
 
 def sweep(
     run: Callable[..., float],
-    grid: Mapping[str, Sequence[Any]],
+    grid: Mapping[str, Sequence[object]],
     seeds: int | Sequence[int] = 3,
     *,
     out: str | Path | None = None,
     overwrite: bool = False,
-    shared: Mapping[str, Any] | None = None,
+    shared: Mapping[str, object] | None = None,
 ) -> Sweep:
-    """Call `run(seed=..., **settings)`, which returns a loss, for every combination in `grid` and every seed.
+    """Compare settings over several seeds. The result prints as a table with a verdict.
 
-    A run that raises `rnn.Diverged` or returns NaN is counted as diverged. With `out`, each result is kept there and
-    the same call resumes; the grid and the seeds may grow. If `run` has been edited since, one member is run again, and
-    another result is refused. So is another `shared`, which describes what all members have in common. `overwrite`
-    deletes the stored results.
+    Args:
+        run: `run(seed=..., **settings)` returns a loss. If it raises `Diverged` or returns NaN, it counts as diverged.
+        grid: the values of each setting. Every combination is run.
+        seeds: their number, or the seeds themselves.
+        out: a folder that keeps each result. The same call resumes, and the grid and the seeds may grow. If `run` has
+            been edited since, one member is run again, and another result is refused.
+        overwrite: delete the stored results.
+        shared: describes what all members have in common. A folder with another description is refused.
     """
     seeds = range(seeds) if isinstance(seeds, int) else seeds
     if "seed" in grid or any(isinstance(values, str) or not len(values) for values in grid.values()):
@@ -137,12 +141,16 @@ def sweep(
                 results[name] = without_nan(_run_member(run, row, seed))
                 if folder:
                     folder.write(RESULTS, results)
-            row.losses.append(math.nan if results[name] is None else results[name])
+            row.losses.append(math.nan if (loss := results[name]) is None else loss)
     return Sweep(rows, stored)
 
 
 def _take_over(
-    folder: RunFolder, description: Description, overwrite: bool, run: Callable[..., float], members: dict[str, Any]
+    folder: RunFolder,
+    description: Description,
+    overwrite: bool,
+    run: Callable[..., float],
+    members: dict[str, tuple[Row, int]],
 ) -> dict[str, float | None]:
     """The stored results, if they are those of this function."""
     old, code = folder.check(description, overwrite), code_fingerprint(run)
@@ -160,7 +168,7 @@ def _take_over(
     return results
 
 
-def member_name(settings: Mapping[str, Any], seed: int) -> str:
+def member_name(settings: Mapping[str, object], seed: int) -> str:
     """Readable, and safe as a folder's name."""
     text = ",".join(f"{name}={value}" for name, value in [*sorted(settings.items()), ("seed", seed)])
     safe = "".join(c if c.isalnum() or c in "=,.-_" else "_" for c in text)[:120]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
@@ -28,7 +28,12 @@ from rnn_jax.weights import as_arrays, as_model, count_parameters, weights_of
 
 
 class Diverged(InputError):
-    """Too many non-finite steps in a row. The message holds the diagnosis."""
+    """Too many non-finite steps in a row. The message holds the diagnosis.
+
+    Args:
+        message: with the advice as a script's arguments.
+        in_flags: the same with a command's flags.
+    """
 
     def __init__(self, message: str, in_flags: str | None = None) -> None:
         super().__init__(message)
@@ -57,7 +62,7 @@ def train(
     out: str | Path | None = None,
     overwrite: bool = False,
     optimizer: optax.GradientTransformation | None = None,
-    callback: Callable[[dict[str, Any]], None] | None = None,
+    callback: Callable[[dict[str, Tree]], None] | None = None,
     steps_per_epoch: int | None = None,
     batch_axes: Tree = None,
     contents: Contents | None = None,
@@ -71,6 +76,7 @@ def train(
         params: any pytree, such as a Flax or Equinox model. Its real and complex arrays are trained, apart from Flax's
             running statistics.
         batches: a function from the step to its batch, or an iterable, which a resumed run winds forward.
+        settings: by default `TrainSettings()`.
         state: the recurrent state to start from. It is then carried from batch to batch.
         validate: from the parameters to a validation loss, or to a dict of "loss" and metrics; see `rnn.evaluate`.
         out: a folder whose run another loss, model, optimiser or data made is refused.
@@ -80,6 +86,7 @@ def train(
         steps_per_epoch: adds each epoch's means to the records. By default `batches.steps_per_epoch`, if it has one.
         batch_axes: each array's batch axis, for `accumulate`; by default found from the time-major inputs.
         contents: what else identifies and fills the folder. By default the first batch's hash stands for the data.
+        progress: whether to show it on standard error.
     """
     settings = settings or TrainSettings()
     if validate is None and (settings.patience or settings.schedule == "plateau"):

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import rnn_jax as rnn
+from rnn_jax.diagnostics.evidence import Forecast
+from rnn_jax.tasks.forecast_scores import _lag
 
 TINY = {"target": "y", "steps": 2, "hidden": 2, "members": 1}
 
@@ -118,3 +120,17 @@ def test_the_networks_earn_their_weight_on_the_logistic_map(tmp_path):
     (out / "final.npz").unlink()  # as if it had been killed after its last step
     assert rnn.load_run(out).evaluate(part="test")["loss"] == result["loss"]
     assert rnn.train_series(frame, settings, out=out, progress=False).predict(frame).values == forecast
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_forecast_in_step_with_the_season_has_no_lag_and_an_echo_has_one(seed):
+    rng = np.random.default_rng(seed)
+    weekly = 20 * np.sin(np.arange(140) * 2 * np.pi / 7)
+
+    def lag(predicted, truth):
+        return _lag(Forecast(*(np.tile(v[14:, None], (7, 1, 1)) for v in (predicted, truth, truth))))
+
+    noisy, walk, noise = weekly + rng.normal(0, 4, 140), rng.normal(size=140).cumsum(), rng.normal(size=140)
+    assert lag(0.85 * weekly + 0.15 * np.roll(noisy, 7), noisy) == 0
+    assert [lag(np.roll(truth, 7), truth) for truth in (noisy, walk, noise)] == [7, 7, 7]
+    assert lag(np.roll(weekly, 2), noisy) == 2

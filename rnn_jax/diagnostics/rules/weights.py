@@ -1,9 +1,9 @@
 """Weights from which nothing can be learned."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from rnn_jax import trees
 from rnn_jax.diagnostics.evidence import Evidence, Finding
@@ -11,7 +11,7 @@ from rnn_jax.diagnostics.evidence import Evidence, Finding
 SHRUNK = 0.01
 
 
-def _matrices(evidence: Evidence) -> list[Any]:
+def _matrices(evidence: Evidence) -> list[Array]:
     return [v for call in evidence.captured.unrolled for v in trees.inexact_leaves(call.params) if v.ndim > 1]
 
 

@@ -1,12 +1,12 @@
 """Mistakes in how a loss function is put together."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from rnn_jax import trees
+from rnn_jax.bptt.protocols import Layer
 from rnn_jax.diagnostics.dependence import signal_across_rows
 from rnn_jax.diagnostics.evidence import Evidence, Finding
 from rnn_jax.layers.bidirectional import Bidirectional
@@ -139,7 +139,7 @@ def frozen_cell(evidence: Evidence) -> Iterator[Finding]:
         yield _no_gradient(evidence)
 
 
-def _recurrent_weights(layer: Any, params: Tree) -> Iterator[list[Any]]:
+def _recurrent_weights(layer: Layer, params: Tree) -> Iterator[list[Tree]]:
     """The matrices of each cell."""
     if isinstance(layer, Stack | Bidirectional):
         for member, own in zip(getattr(layer, "layers", None) or [layer.layer] * 2, params, strict=True):  # type: ignore[union-attr]

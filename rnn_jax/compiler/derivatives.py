@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
@@ -10,7 +9,9 @@ from jax import Array
 from rnn_jax import trees
 
 
-def partial_jvp(function: Callable, args: Sequence[Array], moving: Sequence[bool], tangents: Sequence[Array]) -> Any:
+def partial_jvp(
+    function: Callable, args: Sequence[Array], moving: Sequence[bool], tangents: Sequence[Array]
+) -> tuple[list[Array], list[Array]]:
     of_moving, values = _of_moving(function, args, moving)
     return jax.jvp(of_moving, values, list(tangents))
 

@@ -1,15 +1,19 @@
 """Jaxprs read into one graph, in which equal computations are one node."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.core import Atom, ParamDict, ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
+from jax.typing import ArrayLike
 
 from rnn_jax.compiler.spellings import simpler
-from rnn_jax.jaxprs import content
+from rnn_jax.jaxprs import aval_of, content, traced
+from rnn_jax.trees import Tree
+
+type Shaped = jax.Array | jax.ShapeDtypeStruct | ShapedArray | Node
 
 # What each kind of primitive costs decides where it runs and whether its result is saved.
 FUNCTIONS = frozenset((
@@ -39,10 +43,10 @@ class Node:
 
     op: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype | None  # None for a primitive with several results, whose value is a list
     varies: bool  # from step to step
     args: tuple[Node, ...] = ()
-    params: dict[str, Any] = field(default_factory=dict)
+    params: ParamDict = field(default_factory=dict)
     primitive: Primitive | None = None
 
     @property
@@ -54,7 +58,7 @@ class Node:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     @property
-    def scalar(self) -> Any:
+    def scalar(self) -> np.generic | None:
         """The value of every entry, if the node is a constant of one value; otherwise None."""
         if self.op == "broadcast_in_dim":
             return self.args[0].scalar
@@ -63,7 +67,7 @@ class Node:
         value = self.params["value"] if self.op == "literal" else None
         return value[()] if isinstance(value, np.ndarray) and not value.shape else None
 
-    def compute(self, *values: Any) -> Any:
+    def compute(self, *values: Tree) -> Tree:
         if self.op == "literal":
             return self.params["value"]
         if self.primitive is None:
@@ -71,7 +75,7 @@ class Node:
         return self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
 
 
-def new_input(like: Any, varies: bool) -> Node:
+def new_input(like: Shaped, varies: bool) -> Node:
     return Node("input", tuple(like.shape), like.dtype, varies)
 
 
@@ -79,15 +83,16 @@ class Graph:
     """Makes nodes, and hands back the one that it has for a computation that it has seen."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, Node] = {}
+        self._known: dict[Hashable, Node] = {}
 
-    def trace(self, function: Callable, *args: Any) -> Any:
+    def trace(self, function: Callable, *args: Tree) -> Tree:
         """Apply a JAX function to pytrees of nodes."""
-        structs = jax.tree.map(lambda node: node.struct, args)
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*structs)
-        return jax.tree.unflatten(jax.tree.structure(shapes), self._read(closed, jax.tree.leaves(args)))
+        jaxpr, structure = traced(function, *jax.tree.map(lambda node: node.struct, args))
+        return jax.tree.unflatten(structure, self._read(jaxpr, jax.tree.leaves(args)))
 
-    def rebuild(self, roots: Any, replace: Callable[[Node, Node], Node], given: dict[Node, Node] | None = None) -> Any:
+    def rebuild(
+        self, roots: Tree, replace: Callable[[Node, Node], Node], given: dict[Node, Node] | None = None
+    ) -> Tree:
         """Copy the pytree `roots` from the inputs up. `replace(old, copy)` says what stands for each node."""
         new = dict(given or {})
         for node in ancestors(jax.tree.leaves(roots), new):
@@ -96,32 +101,33 @@ class Graph:
             new[node] = replace(node, copy)
         return jax.tree.map(new.__getitem__, roots)
 
-    def _node(self, op: str, like: Any, args: Sequence[Node], params: dict, primitive: Primitive | None) -> Node:
+    def _node(
+        self, op: str, like: Shaped | None, args: Sequence[Node], params: ParamDict, primitive: Primitive | None
+    ) -> Node:
         key = (op, *args, content(params))
         if key not in self._known:
             shape, dtype = ((), None) if like is None else (tuple(like.shape), like.dtype)
             self._known[key] = Node(op, shape, dtype, any(arg.varies for arg in args), tuple(args), params, primitive)
         return self._known[key]
 
-    def _literal(self, value: Any, aval: Any) -> Node:
+    def _literal(self, value: ArrayLike, aval: ShapedArray) -> Node:
         value = value if isinstance(value, jax.Array) else np.array(value, aval.dtype)
         return self._node("literal", aval, (), {"value": value}, None)
 
-    def _read(self, closed: Any, inputs: Sequence[Node]) -> list[Node]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        consts = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
-        nodes = {var: self._literal(value, var.aval) for var, value in consts}
+    def _read(self, jaxpr: Jaxpr, inputs: Sequence[Node]) -> list[Node]:
+        consts = zip(jaxpr.constvars, jaxpr.consts, strict=True)
+        nodes = {var: self._literal(value, aval_of(var)) for var, value in consts}
         nodes.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def node_of(atom: Any) -> Node:
-            return self._literal(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
+        def node_of(atom: Atom) -> Node:
+            return self._literal(atom.val, aval_of(atom)) if isinstance(atom, Literal) else nodes[atom]
 
         for eqn in jaxpr.eqns:
             nodes.update(zip(eqn.outvars, self._apply(eqn, [node_of(atom) for atom in eqn.invars]), strict=True))
         return [node_of(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, eqn: Any, args: list[Node]) -> list[Node]:
-        name, params, avals = eqn.primitive.name, dict(eqn.params), [var.aval for var in eqn.outvars]
+    def _apply(self, eqn: JaxprEqn, args: list[Node]) -> list[Node]:
+        name, params, avals = eqn.primitive.name, dict(eqn.params), [aval_of(var) for var in eqn.outvars]
         if name in _CALLS:
             return self._read(params.get("jaxpr") or params["call_jaxpr"], args)
         if name in _IDENTITIES or (name == "convert_element_type" and args[0].dtype == avals[0].dtype):
@@ -138,7 +144,7 @@ class Graph:
         return [self._node("result", aval, [whole], {"index": k}, None) for k, aval in enumerate(avals)]
 
 
-def _known(nodes: Sequence[Node]) -> list[Any] | None:
+def _known(nodes: Sequence[Node]) -> list[ArrayLike] | None:
     if any(node.op == "input" for node in ancestors(nodes)):
         return None
     with jax.core.eval_context():
@@ -173,7 +179,7 @@ def descendants(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
-def evaluate(roots: Sequence[Node], known: dict[Node, Any], compute: Callable = Node.compute) -> list[Any]:
+def evaluate(roots: Sequence[Node], known: Mapping[Node, Tree], compute: Callable = Node.compute) -> list[Tree]:
     """The roots' values, from those that are known."""
     values = dict(known)
     for node in ancestors(roots, values):

@@ -6,7 +6,7 @@ or a reset selects between two such maps, which gives another. The reverse of su
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from rnn_jax.compiler.loop import Loop
 
 OFFSET = -1
 
-Form = dict[int, Any]  # a value as a sum: the factor of each real carry, by its place, and the OFFSET
+Form = dict[int, Array]  # a value as a sum: the factor of each real carry, by its place, and the OFFSET
 
 
 class Affine(NamedTuple):

@@ -3,25 +3,25 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from rnn_jax.compiler.graph import Graph, Node, ancestors
 
 
-class Operands(NamedTuple):
+class Operands[T](NamedTuple):
     """A loop's arrays, or something about each."""
 
-    constants: Sequence[Any]
-    carries: Sequence[Any]
-    sequences: Sequence[Any]  # [time, ...]
+    constants: Sequence[T]
+    carries: Sequence[T]
+    sequences: Sequence[T]  # [time, ...]
 
 
-class Results(NamedTuple):
-    carries: Sequence[Any]
-    outputs: Sequence[Any]  # [time, ...]
-    sums: Sequence[Any]  # over time
+class Results[T](NamedTuple):
+    carries: Sequence[T]
+    outputs: Sequence[T]  # [time, ...]
+    sums: Sequence[T]  # over time
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +29,8 @@ class Loop:
     """At each step, `results` are computed from `inputs`: the next carries, the outputs, and the terms of the sums."""
 
     graph: Graph
-    inputs: Operands
-    results: Results
+    inputs: Operands[Node]
+    results: Results[Node]
     length: int
     batch_shape: tuple[int, ...]
     reverse: bool = False
@@ -42,7 +42,7 @@ class Loop:
         return ancestors(jax.tree.leaves(self.results))
 
     @property
-    def result_structs(self) -> Results:
+    def result_structs(self) -> Results[jax.ShapeDtypeStruct]:
         structs = jax.tree.map(lambda node: node.struct, self.results)
         return structs._replace(outputs=[v.update(shape=(self.length, *v.shape)) for v in structs.outputs])
 

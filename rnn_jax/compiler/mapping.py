@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from jax import Array
+from jax.interpreters import mlir
 
 from rnn_jax import trees
 from rnn_jax.compiler.graph import Graph, new_input
@@ -39,10 +39,11 @@ class _OverRows(Operation):
     def compute(self, *args: Array) -> Sequence[Array]:
         return jax.tree.leaves(self.function(*args))
 
-    def lowered(self, context: Any) -> Callable[..., Sequence[Array]]:
+    def lowered(self, context: mlir.LoweringRuleContext) -> Callable[..., Sequence[Array]]:
         if not (target := target_of(context)).cpu:
             return self.compute
-        graph, nodes = Graph(), [new_input(v, k < self.with_rows) for k, v in enumerate(context.avals_in)]
+        given = trees.structs(list(context.avals_in))
+        graph, nodes = Graph(), [new_input(v, k < self.with_rows) for k, v in enumerate(given)]
         inputs = Operands(nodes[self.with_rows :], [], nodes[: self.with_rows])
         loop = Loop(graph, inputs, Results([], *graph.trace(self.function, *nodes)), 1, nodes[0].shape[:1])
         plan = native_plan(loop, "auto", target)

@@ -5,17 +5,21 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from rnn_jax import trees
 from rnn_jax.compiler.derivatives import partial_jvp, pulled_back
+
+type Moved = tuple[Sequence[Array], Sequence[Array | None]]  # results, and their tangents
 
 
 class Operation(abc.ABC):
@@ -31,7 +35,7 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def result_structs(self) -> Sequence[jax.ShapeDtypeStruct]: ...
 
-    def __call__(self, *args: Any) -> list[Array]:
+    def __call__(self, *args: ArrayLike) -> list[Array]:
         return _primitive.bind(*trees.varying_alike(args), operation=self)
 
     def __repr__(self) -> str:
@@ -41,11 +45,11 @@ class Operation(abc.ABC):
         """The same results, in a form that JAX can differentiate."""
         return self.compute(*args)
 
-    def lowered(self, context: Any) -> Callable[..., Sequence[Array]]:
+    def lowered(self, context: mlir.LoweringRuleContext) -> Callable[..., Sequence[Array]]:
         """What to compile, now that the platform is known."""
         return self.compute
 
-    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Sequence[Array], Sequence[Any]]:
+    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> Moved:
         """None stands for a zero tangent, here and in `transpose`."""
         return self(*args), _Pushed(self, tuple(t is not None for t in tangents))(
             *args, *(t for t in tangents if t is not None)
@@ -76,8 +80,8 @@ class _Pushed(Operation):
         )
         return [t if trees.is_inexact(v) else v for v, t in zip(results, moved, strict=True)]
 
-    def transpose(self, args: Sequence[Any], cotangents: Sequence[Array]) -> list[Array | None]:
-        given = args[: len(self.moving)]
+    def transpose(self, args: Sequence[Array | None], cotangents: Sequence[Array]) -> list[Array | None]:
+        given = [arg for arg in args[: len(self.moving)] if arg is not None]  # it is linear only in the tangents
         structs = tuple(trees.structs(list(itertools.compress(given, self.moving))))
         inexact = [d for d, v in zip(cotangents, self.result_structs(), strict=True) if trees.is_inexact(v)]
         return [*[None] * len(given), *_Pulled(self.inner, self.moving, structs)(*given, *inexact)]
@@ -104,7 +108,7 @@ class _Mapped(Operation):
     mapped: tuple[bool, ...]
     size: int
 
-    def _vmap(self, function: Callable, *in_axes: Any) -> Callable:
+    def _vmap(self, function: Callable, *in_axes: int | list[int | None] | None) -> Callable:
         return jax.vmap(function, in_axes, axis_size=self.size)
 
     @property
@@ -117,7 +121,7 @@ class _Mapped(Operation):
     def compute(self, *args: Array) -> Sequence[Array]:
         return self._vmap(self.inner.compute, *self._axes)(*args)
 
-    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> Any:
+    def jvp(self, args: Sequence[Array], tangents: Sequence[Array | None]) -> Moved:
         return self._vmap(self.inner.jvp, self._axes, self._axes)(list(args), list(tangents))
 
     def transpose(self, args: Sequence[Array | None], cotangents: Sequence[Array]) -> list[Array | None]:
@@ -136,7 +140,7 @@ def _run_eagerly(*args: Array, operation: Operation) -> list[Array]:
 
 
 @_primitive.def_abstract_eval
-def _avals(*avals: Any, operation: Operation) -> list[Any]:
+def _avals(*avals: ShapedArray, operation: Operation) -> list[ShapedArray]:
     # Inside `shard_map` the results vary over the same axes as the arguments.
     sharding = avals[0].sharding.update(spec=PartitionSpec())
     return [
@@ -145,26 +149,37 @@ def _avals(*avals: Any, operation: Operation) -> list[Any]:
     ]
 
 
-def _lower(context: Any, *args: Any, operation: Operation) -> Any:
-    plain = [jax.core.ShapedArray(v.shape, v.dtype) for v in context.avals_in]
+def _lower(context: mlir.LoweringRuleContext, *args: mlir.ir.Value, operation: Operation) -> Sequence[mlir.ir.Value]:
+    plain = [ShapedArray(v.shape, v.dtype) for v in trees.structs(list(context.avals_in))]
     return mlir.lower_fun(operation.lowered(context))(context.replace(avals_in=plain), *args)
 
 
-def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, operation: Operation) -> Any:
+def _jvp(
+    args: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, operation: Operation
+) -> tuple[Sequence[Array], list[Array | ad.Zero]]:
     given = [None if isinstance(t, ad.Zero) or not trees.is_inexact(t) else t for t in tangents]
     results, moved = operation.jvp(args, given)
     zeros = [ad.Zero(jax.typeof(v).to_tangent_aval()) for v in results]
     return results, [zero if t is None or not trees.is_inexact(t) else t for zero, t in zip(zeros, moved, strict=True)]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, operation: Operation) -> list[Any]:
-    linear = [ad.is_undefined_primal(arg) for arg in args]
-    known = [None if is_linear else arg for arg, is_linear in zip(args, linear, strict=True)]
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *args: Array | ad.UndefinedPrimal, operation: Operation
+) -> list[Array | None]:
+    known = [None if isinstance(arg, ad.UndefinedPrimal) else arg for arg in args]
     results = operation.transpose(known, [ad.instantiate_zeros(d) for d in cotangents])
-    return [d if is_linear else None for d, is_linear in zip(results, linear, strict=True)]
+    return [d if arg is None else None for d, arg in zip(results, known, strict=True)]
 
 
-def _batch(axis: Any, args: Sequence[Array], axes: Sequence[int | None], *, operation: Operation) -> Any:
+class _Axis(Protocol):
+    """JAX does not export its `AxisData`."""
+
+    size: int
+
+
+def _batch(
+    axis: _Axis, args: Sequence[Array], axes: Sequence[int | None], *, operation: Operation
+) -> tuple[list[Array], Sequence[int | None]]:
     mapped = tuple(k is not None for k in axes)
     if not any(mapped):
         return (results := operation(*args)), [None] * len(results)

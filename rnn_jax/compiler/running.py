@@ -5,11 +5,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters import mlir
 
 from rnn_jax.compiler.linear import runs_in_parallel
 from rnn_jax.compiler.loop import Loop, Operands, Results
@@ -41,7 +42,7 @@ def native_plan(loop: Loop, asked: str, target: Target) -> native.Plan | str:
         return str(reason)
 
 
-def run_loop(loop: Loop, operands: Operands, choices: Choices) -> Results:
+def run_loop(loop: Loop, operands: Operands[Array], choices: Choices) -> Results[Array]:
     """It has no derivative: the caller supplies that."""
     arrays = jax.tree.leaves(operands)
     results = _Running(loop, choices, (), (False,) * len(arrays))(*arrays)
@@ -72,7 +73,7 @@ class _Running(Operation):
             function = jax.vmap(function, [0 if mapped else None for mapped in self.mapped], axis_size=size)
         return function(*args)
 
-    def lowered(self, context: Any) -> Callable[..., Sequence[Array]]:
+    def lowered(self, context: mlir.LoweringRuleContext) -> Callable[..., Sequence[Array]]:
         target = target_of(context)
         plan = native_plan(self.loop, self.choices.loop, target)
         if not isinstance(plan, str):
@@ -93,7 +94,7 @@ class _Running(Operation):
         wider = dataclasses.replace(self, instances=(size, *self.instances), mapped=either)
         return wider(*map(with_all_axes, args, mapped, self.mapped, strict=True))
 
-    def _operands(self, values: Sequence[Any]) -> Operands:
+    def _operands[T](self, values: Sequence[T]) -> Operands[T]:
         return jax.tree.unflatten(jax.tree.structure(self.loop.inputs), values)
 
     def _natively(self, plan: native.Plan, *args: Array) -> list[Array]:
@@ -103,12 +104,12 @@ class _Running(Operation):
         return [v.reshape(like.shape) for v, like in zip(jax.tree.leaves(results), self.result_structs(), strict=True)]
 
 
-def target_of(context: Any) -> Target:
+def target_of(context: mlir.LoweringRuleContext) -> Target:
     module = context.module_context
-    if (mesh := getattr(axes := module.axis_context, "mesh", None)) is not None:
-        sharded = any(size > 1 and name not in axes.manual_axes for name, size in mesh.shape.items())
+    if isinstance(axes := module.axis_context, mlir.SPMDAxisContext):
+        sharded = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
     else:
-        sharded = getattr(axes, "num_devices", 1) > 1
+        sharded = axes.num_devices > 1
     return Target(
         tuple(context.platforms or module.platforms) == ("cpu",), sharded, module.lowering_parameters.for_export
     )

@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rnn_jax.compiler.graph import CHEAP, Node, ancestors, descendants, frontier
 from rnn_jax.compiler.loop import Loop
+
+type Place = tuple[Node, str] | str  # a node's "in" or "out", or else "source" or "sink"
 
 
 class Choice(NamedTuple):
@@ -40,7 +42,7 @@ def _bytes(node: Node) -> float:
 
 def _cheapest(known: list[Node], wanted: list[Node], free: set[Node]) -> Choice:
     """A minimum cut between what must not be recomputed and what is wanted; of several, the nearest to the latter."""
-    room: dict[Any, dict[Any, float]] = defaultdict(lambda: defaultdict(float))
+    room: dict[Place, dict[Place, float]] = defaultdict(lambda: defaultdict(float))
     for node in known:
         if node not in free:
             room[node, "in"][node, "out"] = _bytes(node)
@@ -48,7 +50,7 @@ def _cheapest(known: list[Node], wanted: list[Node], free: set[Node]) -> Choice:
                 room[earlier][node, "in"] = math.inf
     for node in wanted:
         room[node, "out"]["sink"] = math.inf
-    into: dict[Any, list[Any]] = defaultdict(list)
+    into: dict[Place, list[Place]] = defaultdict(list)
     for start, ends in list(room.items()):
         for end in ends:
             into[end].append(start)
@@ -56,7 +58,7 @@ def _cheapest(known: list[Node], wanted: list[Node], free: set[Node]) -> Choice:
 
     cost = 0.0
     while "source" in (toward := _ways_to_sink(room, into)):
-        path = [("source", toward["source"])]
+        path: list[tuple[Place, Place]] = [("source", toward["source"])]
         while (place := path[-1][1]) != "sink":
             path.append((place, toward[place]))
         flow = min(room[start][end] for start, end in path)
@@ -68,10 +70,10 @@ def _cheapest(known: list[Node], wanted: list[Node], free: set[Node]) -> Choice:
     return Choice(frontier(wanted, cut | free), cost)
 
 
-def _ways_to_sink(room: dict[Any, dict[Any, float]], into: dict[Any, list[Any]]) -> dict[Any, Any]:
+def _ways_to_sink(room: dict[Place, dict[Place, float]], into: dict[Place, list[Place]]) -> dict[Place, Place]:
     """The next place on a shortest way to the sink, from each place that still has one."""
-    toward: dict[Any, Any] = {"sink": None}
-    places = ["sink"]
+    toward: dict[Place, Place] = {"sink": "sink"}
+    places: list[Place] = ["sink"]
     for end in places:
         for start in into[end]:
             if start not in toward and room[start][end] > 0:

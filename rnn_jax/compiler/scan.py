@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,11 @@ from rnn_jax.compiler.loop import Loop, Operands, Results
 from rnn_jax.compiler.phases import Phase, pools, split
 from rnn_jax.compiler.rewrites import weight_axes
 from rnn_jax.compiler.sums import sum_over_steps
+from rnn_jax.trees import Tree
 
 CHUNK_ROWS = 400  # enough for a CPU's product to reach its peak rate, and few enough to stay in the cache
 
-Values = dict[Node, Any]
+Values = dict[Node, Array]
 
 
 class Choices(NamedTuple):
@@ -37,7 +38,7 @@ class _Progress(NamedTuple):
     late: Sequence[Array] = ()  # the other outputs
 
 
-def run_scan(loop: Loop, operands: Operands, choices: Choices, on_cpu: bool) -> Results:
+def run_scan(loop: Loop, operands: Operands[Array], choices: Choices, on_cpu: bool) -> Results[Array]:
     body = _Body(loop, operands, choices, on_cpu)
     size = _chunk_size(loop) if on_cpu else loop.length
     count, left_over = divmod(loop.length, size)
@@ -74,16 +75,16 @@ def _chunk_size(loop: Loop) -> int:
     return min(divisors, key=lambda size: abs(math.log(size / target)), default=target)
 
 
-def _steps(sequence: Array, start: Any, count: int) -> Array:
+def _steps(sequence: Array, start: int | Array, count: int) -> Array:
     return lax.dynamic_slice_in_dim(sequence, start, count, allow_negative_indices=False)
 
 
-def _with_steps(sequence: Array, start: Any, values: Array) -> Array:
+def _with_steps(sequence: Array, start: int | Array, values: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(sequence, values, start, 0, allow_negative_indices=False)
 
 
 class _Body:
-    def __init__(self, loop: Loop, operands: Operands, choices: Choices, on_cpu: bool) -> None:
+    def __init__(self, loop: Loop, operands: Operands[Array], choices: Choices, on_cpu: bool) -> None:
         self.loop, self.unroll, self.on_cpu = loop, choices.loop_unroll, on_cpu
         self.sequences = dict(zip(loop.inputs.sequences, operands.sequences, strict=True))
         chosen, nodes = split(loop), loop.nodes
@@ -109,7 +110,7 @@ class _Body:
         self.transposes = {node: lax.optimization_barrier(evaluate([node], given)[0].T) for node in turned}
         self.in_parallel = linear.runs_in_parallel(loop, choices.loop)
 
-    def chunk(self, steps: int, done: _Progress, start: Any) -> tuple[_Progress, None]:
+    def chunk(self, steps: int, done: _Progress, start: int | Array) -> tuple[_Progress, None]:
         values = {node: self._read(node, start, steps) for node in self.sequences}
         values |= zip(self.hoisted, self._at_once(self.hoisted, values, steps), strict=True)
         recur = self._all_steps if self.in_parallel else self._step_by_step
@@ -120,10 +121,12 @@ class _Body:
         late = [_with_steps(v, start, values[node]) for v, node in zip(done.late, self.late, strict=True)]
         return stepped._replace(pooled=pooled, late=late), None
 
-    def _step_by_step(self, steps: int, done: _Progress, start: Any, values: Values) -> tuple[_Progress, list[Array]]:
+    def _step_by_step(
+        self, steps: int, done: _Progress, start: int | Array, values: Values
+    ) -> tuple[_Progress, list[Array]]:
         reverse = self.loop.reverse
 
-        def step(carry: tuple[Array, _Progress], hoisted: list[Array]) -> tuple[Any, list[Array]]:
+        def step(carry: tuple[Array, _Progress], hoisted: list[Array]) -> tuple[tuple[Array, _Progress], list[Array]]:
             time, done = carry
             known = {node: self._read(node, time, 1)[0] for node in self.sequences}
             known |= zip([*self.loop.inputs.carries, *self.hoisted], [*done.carries, *hoisted], strict=True)
@@ -136,7 +139,9 @@ class _Body:
         (_, stepped), kept = lax.scan(step, (first, done), hoisted, steps, reverse, self.unroll)
         return stepped, kept
 
-    def _all_steps(self, steps: int, done: _Progress, start: Any, values: Values) -> tuple[_Progress, list[Array]]:
+    def _all_steps(
+        self, steps: int, done: _Progress, start: int | Array, values: Values
+    ) -> tuple[_Progress, list[Array]]:
         """A linear recurrence gives the carries of all steps, and the rest follows from them at once."""
         terms = self._at_once(linear.terms(self.loop), values, steps)
         maps = jax.vmap(functools.partial(linear.one_step, self.loop), axis_size=steps)(terms)
@@ -146,7 +151,7 @@ class _Body:
         stepwise = [v + next(results).sum(0) for v in done.stepwise]
         return _Progress(carries, stepwise, [_with_steps(v, start, next(results)) for v in done.early]), list(results)
 
-    def _read(self, node: Node, start: Any, count: int) -> Array:
+    def _read(self, node: Node, start: int | Array, count: int) -> Array:
         sequence = self.sequences[node]
         if node not in self.loop.lagged:
             return _steps(sequence, start, count)
@@ -163,11 +168,11 @@ class _Body:
 
         return jax.vmap(one_step, axis_size=steps)([values[node] for node in read])
 
-    def _once(self, value: Any) -> Any:
+    def _once[T](self, value: T) -> T:
         """XLA for a CPU would otherwise compute it again within each operation that reads it."""
         return lax.optimization_barrier(value) if self.on_cpu else value
 
-    def _compute(self, node: Node, *args: Any) -> Any:
+    def _compute(self, node: Node, *args: Tree) -> Tree:
         if (axes := weight_axes(node)) is not None and axes[0] == 0 and axes[1] == len(node.args[0].shape) - 1:
             matrix = self.transposes[node.args[1]] if axes[2] else args[1]
             params = node.params | {"dimension_numbers": (((axes[1],), (0,)), ((), ()))}

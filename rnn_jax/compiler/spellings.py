@@ -3,14 +3,18 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ParamDict
+
+if TYPE_CHECKING:
+    from rnn_jax.compiler.graph import Node
 
 
 def simpler(
-    name: str, params: dict[str, Any], args: Sequence[Any], shape: tuple[int, ...], known: Callable
+    name: str, params: ParamDict, args: Sequence[Node], shape: tuple[int, ...], known: Callable
 ) -> Callable | None:
     """A function of the same arguments that gives a list of the results, or None if the primitive stays.
 
@@ -51,7 +55,7 @@ def _add_row(zeros: Array, row: Array, index: Array, *_: Array) -> list[Array]:
     return [lax.scatter_add(zeros, index[None], row.squeeze(0), numbers, mode="clip")]
 
 
-def _spans(starts: Sequence[Any], sizes: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
+def _spans(starts: Sequence[Array], sizes: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
     """A window that would reach outside is moved in."""
     firsts = [min(max(int(start), 0), whole - size) for start, size, whole in zip(starts, sizes, shape, strict=True)]
     return [(first, first + size) for first, size in zip(firsts, sizes, strict=True)]

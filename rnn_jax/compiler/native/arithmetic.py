@@ -59,7 +59,7 @@ def apply(e: Expr, *args: Value) -> Value:
         return x.intrinsic("roundeven" if e.detail == lax.RoundingMethod.TO_NEAREST_EVEN else "round")
     # A product may fuse with a sum, as in XLA; not so inside the functions, whose roundings are planned.
     x.code.float_flags = ("contract",)
-    result = _power(x, e.detail) if e.op == "integer_pow" else OPERATIONS[e.op](*args)
+    result = _power(x, e.number) if e.op == "integer_pow" else OPERATIONS[e.op](*args)
     x.code.float_flags = ()
     return result
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from rnn_jax import backend
 from rnn_jax.compiler.graph import Node, ancestors, descendants, evaluate
@@ -47,14 +48,14 @@ def describe(plan: Plan) -> str:
     return f"with {host.host().name} on {threads if chosen.threads > 1 else 'one thread'}"
 
 
-def run(plan: Plan, operands: Operands, mapped: Operands, instances: int) -> Results:
+def run(plan: Plan, operands: Operands[Array], mapped: Operands[bool], instances: int) -> Results[Array]:
     """The `mapped` operands have a first axis over the instances, and so have all results."""
     loop, program, schedule = plan
     inputs, shape = jax.tree.leaves(loop.inputs), (loop.length, math.prod(loop.batch_shape))
     known = dict(zip(inputs, jax.tree.leaves(operands), strict=True))
     own = {node for node, is_mapped in zip(inputs, jax.tree.leaves(mapped), strict=True) if is_mapped}
 
-    def values_of(nodes: Sequence[Node], given: dict[Node, Array], axes: Any) -> list[Array]:
+    def values_of(nodes: Sequence[Node], given: dict[Node, Array], axes: int | list[int | None]) -> list[Array]:
         def for_one(given: list[Array], nodes_given: tuple[Node, ...] = tuple(given)) -> list[Array]:
             return [jnp.asarray(v) for v in evaluate(nodes, dict(zip(nodes_given, given, strict=True)))]
 
@@ -67,8 +68,8 @@ def run(plan: Plan, operands: Operands, mapped: Operands, instances: int) -> Res
     arguments = values_of(schedule.arguments, known, [0 if node in differing else None for node in schedule.arguments])
 
     carried = [*loop.results.carries, *loop.results.outputs]
-    kinds = [((instances,), _in_memory(node.dtype)) for node in carried]
-    kinds += [((instances, chosen.slices), jnp.float32)] * len(schedule.totals)  # type: ignore[list-item]
+    kinds: list[tuple[tuple[int, ...], DTypeLike]] = [((instances,), _in_memory(node.dtype)) for node in carried]
+    kinds += [((instances, chosen.slices), jnp.float32)] * len(schedule.totals)
     structs = [
         jax.ShapeDtypeStruct((*leading, *own_shape), dtype)
         for own_shape, (leading, dtype) in zip(kernel.memory.results.values(), kinds, strict=True)
@@ -89,5 +90,5 @@ def _over_slices(sums: Array) -> Array:
     return functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
 
 
-def _in_memory(dtype: Any) -> Any:
+def _in_memory(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
 
 import numpy as np
 from llvmlite import ir
@@ -11,6 +11,9 @@ from rnn_jax.compiler.native.host import host
 
 BIT, BYTE, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
+
+type Integer = Value | int  # known at run time, or now
+type Number = Value | float
 
 
 class _Pointer(ir.Type):
@@ -29,27 +32,27 @@ class _Pointer(ir.Type):
 PTR = _Pointer()
 
 
-def vector(element: Any) -> Any:
+def vector(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, host().lanes)
 
 
-def _operator(on_integers: str, on_floats: str = "", swapped: bool = False) -> Callable[[Value, Any], Value]:
-    def apply(self: Value, other: Any) -> Value:
+def _operator(on_integers: str, on_floats: str = "", swapped: bool = False) -> Callable[[Value, Number], Value]:
+    def apply(self: Value, other: Number) -> Value:
         a, b = self.raw, self.like(other).raw
         a, b = (b, a) if swapped else (a, b)
         if self.is_float:
-            return self.code.value(getattr(self.code.builder, on_floats)(a, b, flags=self.code.float_flags))
-        return self.code.value(getattr(self.code.builder, on_integers)(a, b))
+            return Value(self.code, getattr(self.code.builder, on_floats)(a, b, flags=self.code.float_flags))
+        return Value(self.code, getattr(self.code.builder, on_integers)(a, b))
 
     return apply
 
 
-def _comparison(relation: str) -> Callable[[Value, Any], Value]:
-    def compare(self: Value, other: Any) -> Value:
+def _comparison(relation: str) -> Callable[[Value, Number], Value]:
+    def compare(self: Value, other: Number) -> Value:
         builder = self.code.builder
         on_floats = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
-        return self.code.value(
-            (on_floats if self.is_float else builder.icmp_signed)(relation, self.raw, self.like(other).raw)
+        return Value(
+            self.code, (on_floats if self.is_float else builder.icmp_signed)(relation, self.raw, self.like(other).raw)
         )
 
     return compare
@@ -58,7 +61,7 @@ def _comparison(relation: str) -> Callable[[Value, Any], Value]:
 class Value:
     """A number, vector or pointer in the function being written. Python numbers take the other operand's type."""
 
-    def __init__(self, code: Code, raw: Any) -> None:
+    def __init__(self, code: Code, raw: ir.Value) -> None:
         self.code, self.raw, self.type = code, raw, raw.type
         self.element = getattr(raw.type, "element", raw.type)
         self.is_float = self.element in (F32, F64)
@@ -74,66 +77,66 @@ class Value:
     equals, differs = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> Value:
-        return self.code.value(self.code.builder.fneg(self.raw)) if self.is_float else 0 - self
+        return Value(self.code, self.code.builder.fneg(self.raw)) if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return self.code.value(self.code.builder.not_(self.raw))
+        return Value(self.code, self.code.builder.not_(self.raw))
 
     def __abs__(self) -> Value:
         return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
-    def like(self, other: Any) -> Value:
+    def like(self, other: Number) -> Value:
         return other if isinstance(other, Value) else self.code.constant(self.type, other)
 
-    def select(self, chosen: Any, otherwise: Any) -> Value:
+    def select(self, chosen: Number, otherwise: Number) -> Value:
         known = next((v for v in (chosen, otherwise) if isinstance(v, Value)), None) or self.code.constant(I64, 0)
-        return self.code.value(self.code.builder.select(self.raw, known.like(chosen).raw, known.like(otherwise).raw))
+        return Value(self.code, self.code.builder.select(self.raw, known.like(chosen).raw, known.like(otherwise).raw))
 
-    def at_most(self, limit: Any) -> Value:
+    def at_most(self, limit: Number) -> Value:
         """NaN stays, here and in `at_least`."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Any) -> Value:
+    def at_least(self, limit: Number) -> Value:
         return (self < limit).select(limit, self)
 
-    def intrinsic(self, name: str, *others: Any) -> Value:
+    def intrinsic(self, name: str, *others: Number) -> Value:
         return self.code.call(f"llvm.{name}.{_suffix(self.type)}", self.type, self, *map(self.like, others))
 
-    def fma(self, factor: Any, term: Any) -> Value:
+    def fma(self, factor: Number, term: Number) -> Value:
         return self.intrinsic("fma", factor, term)
 
-    def cast(self, instruction: str, element: Any) -> Value:
+    def cast(self, instruction: str, element: ir.Type) -> Value:
         target = ir.VectorType(element, self.type.count) if isinstance(self.type, ir.VectorType) else element
-        return self.code.value(getattr(self.code.builder, instruction)(self.raw, target))
+        return Value(self.code, getattr(self.code.builder, instruction)(self.raw, target))
 
-    def lane(self, index: Any) -> Value:
-        return self.code.value(self.code.builder.extract_element(self.raw, self.code.integer(index).raw))
+    def lane(self, index: Integer) -> Value:
+        return Value(self.code, self.code.builder.extract_element(self.raw, self.code.integer(index).raw))
 
-    def with_lane(self, index: Any, value: Value) -> Value:
-        return self.code.value(self.code.builder.insert_element(self.raw, value.raw, self.code.integer(index).raw))
+    def with_lane(self, index: Integer, value: Value) -> Value:
+        return Value(self.code, self.code.builder.insert_element(self.raw, value.raw, self.code.integer(index).raw))
 
     def shuffle(self, other: Value, order: Sequence[int]) -> Value:
         mask = ir.Constant(ir.VectorType(I32, len(order)), list(order))
-        return self.code.value(self.code.builder.shuffle_vector(self.raw, other.raw, mask))
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, mask))
 
     def splat(self) -> Value:
         one = self.code.constant(vector(self.type), 0).with_lane(0, self)
         return one.shuffle(one, [0] * host().lanes)
 
-    def at(self, index: Any, unit: Any = F32) -> Value:
+    def at(self, index: Integer, unit: ir.Type = F32) -> Value:
         """The pointer, `index` units further on."""
         if isinstance(index, int) and not index:
             return self
         offset = self.code.integer(index).raw.get_reference()
         return self.code.instruction(PTR, f"getelementptr {unit}, ptr {self.raw.get_reference()}, i64 {offset}")
 
-    def load(self, kind: Any, mask: Value | None = None) -> Value:
+    def load(self, kind: ir.Type, mask: Value | None = None) -> Value:
         if mask is None:
             return self.code.instruction(kind, f"load {kind}, ptr {self.raw.get_reference()}, align 4")
         four, zeros = self.code.constant(I32, 4), self.code.constant(kind, 0)
         return self.code.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self, four, mask, zeros)
 
-    def store(self, value: Any, mask: Value | None = None) -> None:
+    def store(self, value: Integer, mask: Value | None = None) -> None:
         value = self.code.integer(value)
         if mask is None:
             self.code.instruction(VOID, f"store {_typed(value)}, ptr {self.raw.get_reference()}, align 4")
@@ -142,20 +145,20 @@ class Value:
                 f"llvm.masked.store.{_suffix(value.type)}.p0", VOID, value, self, self.code.constant(I32, 4), mask
             )
 
-    def atomic(self, operation: str, value: Any) -> Value:
+    def atomic(self, operation: str, value: Integer) -> Value:
         """Returns what was there before."""
         return self.code.instruction(
             I64, f"atomicrmw {operation} {_typed(self)}, {_typed(self.code.integer(value))} acq_rel"
         )
 
-    def acquire(self, kind: Any = I64) -> Value:
+    def acquire(self, kind: ir.Type = I64) -> Value:
         return self.code.instruction(kind, f"load atomic {kind}, {_typed(self)} acquire, align 8")
 
     def prefetch(self, write: bool = False) -> None:
         self.code.call("llvm.prefetch.p0", VOID, self, *(self.code.constant(I32, v) for v in (int(write), 3, 1)))
 
 
-def _suffix(kind: Any) -> str:
+def _suffix(kind: ir.Type) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{_suffix(kind.element)}"
     return {F32: "f32", F64: "f64"}.get(kind, str(kind))
@@ -168,7 +171,7 @@ def _typed(value: Value) -> str:
 class _Written(ir.Instruction):
     """An instruction given as text, for those that take a pointer."""
 
-    def __init__(self, block: Any, kind: Any, text: str) -> None:
+    def __init__(self, block: ir.Block, kind: ir.Type, text: str) -> None:
         super().__init__(block, kind, "", [])
         self.text = text
 
@@ -191,39 +194,36 @@ class Variable:
 class Code:
     """One function being written."""
 
-    def __init__(self, module: Any, name: str, arguments: Sequence[Any], result: Any = VOID) -> None:
+    def __init__(self, module: ir.Module, name: str, arguments: Sequence[ir.Type], result: ir.Type = VOID) -> None:
         self.module, self.function = module, ir.Function(module, ir.FunctionType(result, arguments), name)
         self.function.attributes.add("nounwind")
         entry, body = self.function.append_basic_block(), self.function.append_basic_block()
         self._entry, self.builder = ir.IRBuilder(entry), ir.IRBuilder(body)
         self._entry.position_before(self._entry.branch(body))
-        self.arguments = [self.value(argument) for argument in self.function.args]
+        self.arguments = [Value(self, argument) for argument in self.function.args]
         self.float_flags: tuple[str, ...] = ()
 
-    def value(self, raw: Any) -> Value:
-        return Value(self, raw)
-
-    def constant(self, kind: Any, value: Any) -> Value:
+    def constant(self, kind: ir.Type, value: float) -> Value:
+        """In every lane, for a vector. The only pointer is null."""
         if isinstance(kind, ir.VectorType):
-            values = value if isinstance(value, list) else [value] * kind.count
-            return self.value(ir.Constant(kind, [self.constant(kind.element, v).raw for v in values]))
+            return Value(self, ir.Constant(kind, [self.constant(kind.element, value).raw] * kind.count))
         if kind in (F32, F64):
             bits = np.float64(np.float32(value) if kind == F32 else value).view(np.uint64)
-            return self.value(ir.FormattedConstant(kind, f"0x{int(bits):016X}"))
-        return self.value(ir.FormattedConstant(kind, "null") if kind == PTR else ir.Constant(kind, int(value)))
+            return Value(self, ir.FormattedConstant(kind, f"0x{int(bits):016X}"))
+        return Value(self, ir.FormattedConstant(kind, "null") if kind == PTR else ir.Constant(kind, int(value)))
 
-    def integer(self, value: Any) -> Value:
+    def integer(self, value: Integer) -> Value:
         return value if isinstance(value, Value) else self.constant(I64, value)
 
-    def instruction(self, kind: Any, text: str, builder: Any = None) -> Value:
+    def instruction(self, kind: ir.Type, text: str, builder: ir.IRBuilder | None = None) -> Value:
         builder = builder or self.builder
         builder._insert(written := _Written(builder.block, kind, text))
-        return self.value(written)
+        return Value(self, written)
 
-    def allocate(self, kind: Any, count: int = 1) -> Value:
+    def allocate(self, kind: ir.Type, count: int = 1) -> Value:
         return self.instruction(PTR, f"alloca {kind}, i32 {count}, align {64 if count > 1 else 8}", self._entry)
 
-    def call(self, function: str | Value, result: Any, *arguments: Any) -> Value:
+    def call(self, function: str | Value, result: ir.Type, *arguments: Integer) -> Value:
         """By name or by address."""
         values = [self.integer(argument) for argument in arguments]
         if isinstance(function, Value):
@@ -232,12 +232,12 @@ class Code:
             callee = ir.Function(self.module, ir.FunctionType(result, [v.type for v in values]), function)
         return self.instruction(result, f"call {result} {callee.get_reference()}({', '.join(map(_typed, values))})")
 
-    def address_of(self, symbol: Any) -> Value:
-        return self.value(ir.FormattedConstant(PTR, symbol.get_reference()))
+    def address_of(self, symbol: ir.GlobalValue) -> Value:
+        return Value(self, ir.FormattedConstant(PTR, symbol.get_reference()))
 
     def first_lanes(self, count: Value) -> Value:
         """The mask of the lanes below `count`."""
-        return self.constant(vector(I32), list(range(host().lanes))) < count.cast("trunc", I32).splat()
+        return Value(self, ir.Constant(vector(I32), list(range(host().lanes)))) < count.cast("trunc", I32).splat()
 
     def finish(self, result: Value | None = None) -> None:
         if result is None:
@@ -245,10 +245,10 @@ class Code:
         else:
             self.builder.ret(result.raw)
 
-    def when(self, condition: Value, likely: bool | None = None) -> Any:
+    def when(self, condition: Value, likely: bool | None = None) -> AbstractContextManager[ir.Block]:
         return self.builder.if_then(condition.raw, likely)
 
-    def either(self, condition: Value) -> Any:
+    def either(self, condition: Value) -> AbstractContextManager[tuple[AbstractContextManager, AbstractContextManager]]:
         """Gives the blocks for true and for false."""
         return self.builder.if_else(condition.raw)
 
@@ -264,7 +264,7 @@ class Code:
         self.builder.position_at_end(done)
 
     @contextlib.contextmanager
-    def range(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+    def range(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
         counter = Variable(self.integer(start))
         with self.repeat(lambda: counter.get() < stop):
             yield (index := counter.get())

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -15,7 +15,7 @@ TRIED = {("linux", "x86_64"), ("linux", "aarch64")}  # the platforms on which th
 WIDTH_VARIABLE = "RNN_JAX_LANES"  # narrower vectors than the processor's own, to test them
 
 lock = threading.RLock()  # LLVM's context serves one thread at a time
-_engines: list[Any] = []  # never freed: an executable may call their code at any time
+_engines: list[llvm.ExecutionEngine] = []  # never freed: an executable may call their code at any time
 
 
 class Host(NamedTuple):
@@ -46,7 +46,7 @@ def host() -> Host:
     cpu, lanes = llvm.get_host_cpu_name(), int(os.environ.get(WIDTH_VARIABLE) or 16)
     if platform.machine() in ("aarch64", "arm64"):
         return Host("NEON", cpu, "+neon", 4, 6, 4)
-    found: Any = llvm.get_host_cpu_features() if platform.machine() == "x86_64" else {}
+    found = llvm.get_host_cpu_features() if platform.machine() == "x86_64" else llvm.FeatureMap()
     if not (found.get("avx2") and found.get("fma")):
         raise Unsupported("the processor has neither AVX2 with FMA nor NEON")
     if lanes >= 16 and all(found.get(f"avx512{part}") for part in ("f", "vl", "dq", "bw")):

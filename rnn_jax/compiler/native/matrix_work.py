@@ -50,7 +50,7 @@ class MatrixWork:
         start, count, panels = self.sharing.divided(at.rows if stepwise else at.rows * at.steps, columns, part)
 
         if stepwise and self.strategy.by_columns:  # to and fro, to meet the weights that are still in the cache
-            panels = panels.reversed_if((at.step & 1).differs(0))
+            panels = panels.reversed_if((self.code.integer(at.step) & 1).differs(0))
 
         def rows_of(place: Place, written: bool) -> Strided:
             stride = self.memory.row_stride(place.source, at, phase)
@@ -100,7 +100,7 @@ class MatrixWork:
             multiply(self.code, count, depth, block, panels, left, right, target, add, few=int(total.left is None))
 
     def _in_pairs(
-        self, total: Sum, left: Strided, count: Value, right: Strided, panels: Panels, depth: Value
+        self, total: Sum, left: Strided, count: Value, right: Strided, panels: Panels[Value], depth: Value
     ) -> tuple[Strided, Strided]:
         """A sum's operands: `count` columns of the left one, and these panels of the right one."""
         lefts = Strided(self.memory.pairs, self.size(stride_for(total.height)))

@@ -6,10 +6,12 @@ length, batch and width of a cell, and the code that a process holds stays bound
 
 import math
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from rnn_jax.compiler.graph import Node
-from rnn_jax.compiler.native.code import I64, PTR, Code, Value
+from rnn_jax.compiler.native.code import I64, PTR, Code, Integer, Value
 from rnn_jax.compiler.native.host import host
 from rnn_jax.compiler.native.pairs import half
 from rnn_jax.compiler.native.products import padded
@@ -39,8 +41,8 @@ class Position(NamedTuple):
     rows: Value  # in this block
     steps: Value  # in this chunk
     walks: dict[Source, Walk]
-    step: Any = 0
-    row: Any = 0
+    step: Integer = 0
+    row: Integer = 0
 
 
 class Final(NamedTuple):
@@ -65,14 +67,14 @@ class Memory:
         self._table, self._arrays = (job.at(word, I64).load(PTR) for word in (Job.TABLE, Job.ARRAYS))
 
         self._sequences = {s.node for s in schedule.sources if isinstance(s, Given) and s.per_step}
-        self.results: dict[Any, tuple[int, ...]] = {
+        self.results: dict[Final | Output | Sum, tuple[int, ...]] = {
             **{Final(carry): (self.rows, carry.width) for carry in schedule.carries},
             **{output: (self.length, self.rows, output.width) for output in schedule.outputs},
             **{total.sum: (total.sum.height, total.sum.right.width) for total in schedule.totals},
         }
         self._places = {key: index for index, key in enumerate([*schedule.arguments, *self.results])}
 
-        self._offsets: dict[Any, int] = {}
+        self._offsets: dict[Matrix | Source, int] = {}
         each = 0
         for owner in [*schedule.matrices, *(s for s in schedule.sources if isinstance(s, Scratch | Carry))]:
             self._offsets[owner] = each
@@ -86,7 +88,7 @@ class Memory:
         self._workspace = start.at(thread * self.size(own * own_copies))
         self.pairs = start.at(thread * self.size(own) + self.size(each))  # the thread's own, for operands in pairs
 
-    def size(self, value: int, kind: Any = I64) -> Value:
+    def size(self, value: int, kind: ir.Type = I64) -> Value:
         self.sizes.append(int(value))
         return self._table.at(HEADER + len(self.sizes) - 1, I64).load(kind)
 
@@ -122,10 +124,12 @@ class Memory:
     def final(self, carry: Carry, at: Position) -> Value:
         return self.array(Final(carry), at.instance).at((at.first_row + at.row) * self.size(carry.width))
 
-    def row_stride(self, source: Source, at: Position, phase: Phase) -> Value | None:
+    def row_stride(self, source: Source, at: Position, phase: Phase) -> Value:
         """Between a product's rows: those of one step in the recurrence, and otherwise each row's steps in turn."""
         walk = at.walks[self.schedule.home(source)]
-        return walk.row if phase == Phase.DURING else walk.step
+        stride = walk.row if phase == Phase.DURING else walk.step
+        assert stride is not None
+        return stride
 
     def _walk(self, source: Source, at: Position) -> Walk:
         if isinstance(source, Given | Output):
@@ -149,7 +153,7 @@ class Memory:
             words.append(half(rows) * (stride_for(total.height) + stride_for(total.right.width)))
         return max(words, default=0)
 
-    def _extent(self, owner: Any) -> int:
+    def _extent(self, owner: Matrix | Source) -> int:
         if isinstance(owner, Matrix):
             return padded(owner.shape[0]) * padded(owner.shape[1])
         slots = 2 if isinstance(owner, Carry) else self.strategy.chunk_steps if _lasts_a_chunk(owner) else 1

@@ -1,8 +1,10 @@
 """Copies a matrix into panels, each [padded depth, its vectors], so that a product reads it in order."""
 
-from typing import Any
+from collections.abc import Iterable
 
-from rnn_jax.compiler.native.code import F32, I64, PTR, VOID, Code, Value, Variable, vector
+from llvmlite import ir
+
+from rnn_jax.compiler.native.code import F32, I64, PTR, VOID, Code, Integer, Value, Variable, vector
 from rnn_jax.compiler.native.functions import to_bfloat16
 from rnn_jax.compiler.native.host import host
 from rnn_jax.compiler.native.pairs import half, paired
@@ -11,12 +13,20 @@ from rnn_jax.compiler.native.products import Panels, padded
 PACK = "rnn_jax_pack"
 
 
-def pack(code: Code, source: Value, depth: Any, strides: Any, panels: Panels, target: Value, *bfloat16: Any) -> None:
+def pack(
+    code: Code,
+    source: Value,
+    depth: Value,
+    strides: Iterable[Value],
+    panels: Panels[Value],
+    target: Value,
+    *bfloat16: Integer,
+) -> None:
     """One of the two strides must be 1. `bfloat16` is a matrix's `rounded` and `in_pairs`."""
     code.call(PACK, VOID, source, depth, *strides, *panels, target, *bfloat16)
 
 
-def write_pack(module: Any) -> None:
+def write_pack(module: ir.Module) -> None:
     """It moves squares of lanes x lanes entries, and reads along the source's lines as far as it can."""
     code = Code(module, PACK, [PTR, *[I64] * 7, PTR, I64, I64])
     source, terms, row_stride, column_stride, *panel_fields, target, rounded, in_pairs = code.arguments

@@ -4,7 +4,6 @@ A word holds the terms k and k + half of a sum. So a product has half its depth,
 """
 
 import functools
-from typing import Any
 
 from llvmlite import ir
 
@@ -15,7 +14,7 @@ from rnn_jax.compiler.native.products import Strided, write_multiply
 MULTIPLY_PAIRS, _PAIR = "rnn_jax_multiply_pairs", "rnn_jax_pair"
 
 
-def half(depth: Any) -> Any:
+def half[T: (int, Value)](depth: T) -> T:
     return (depth + 1) >> 1
 
 
@@ -25,12 +24,12 @@ def paired(first: Value, second: Value) -> Value:
     return (((low >> 16) & 0xFFFF) | (high & -0x10000)).cast("bitcast", F32)
 
 
-def pair_columns(code: Code, source: Strided, rows: Any, columns: Any, target: Strided) -> None:
+def pair_columns(code: Code, source: Strided, rows: Value, columns: Value, target: Strided) -> None:
     _load()
     code.call(_PAIR, VOID, *target[:2], *source[:2], half(columns), rows, half(columns), rows, columns >> 1)
 
 
-def pair_rows(code: Code, source: Strided, rows: Any, columns: Any, target: Strided) -> None:
+def pair_rows(code: Code, source: Strided, rows: Value, columns: Value, target: Strided) -> None:
     _load()
     code.call(_PAIR, VOID, *target[:2], *source[:2], half(rows) * source.row, half(rows), columns, rows >> 1, columns)
 
@@ -45,7 +44,7 @@ def _load() -> None:
 
 def _multiply_add(left: Value, right: Value, total: Value) -> Value:
     code, halves = left.code, ir.VectorType(_Bfloat(), 2 * host.host().lanes)
-    pairs = (code.value(code.builder.bitcast(v.raw, halves)) for v in (left, right))
+    pairs = (Value(code, code.builder.bitcast(v.raw, halves)) for v in (left, right))
     return code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
 
 
@@ -54,7 +53,7 @@ class _Bfloat(ir.Type):
         return "bfloat"
 
 
-def _write_pair(module: Any) -> None:
+def _write_pair(module: ir.Module) -> None:
     """The second terms lie `apart` from the first. They may have fewer rows or columns, and are then zeros."""
     code = Code(module, _PAIR, [PTR, I64, PTR, *[I64] * 6])
     target, target_row, source, source_row, apart, rows, columns, second_rows, second_columns = code.arguments

@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from rnn_jax.compiler.native import arithmetic
-from rnn_jax.compiler.native.code import F32, I32, I64, Value, Variable, vector
+from rnn_jax.compiler.native.code import F32, I32, I64, Integer, Value, Variable, vector
 from rnn_jax.compiler.native.host import host
 from rnn_jax.compiler.native.memory import Memory, Position
 from rnn_jax.compiler.native.program import Given, Reduction
-from rnn_jax.compiler.native.rows import Expr, parts
+from rnn_jax.compiler.native.rows import Expr, Source, parts
 from rnn_jax.compiler.native.schedule import Output, Pass
 
 _NEUTRAL = {"add": 0.0, "max": -math.inf, "min": math.inf}
@@ -39,7 +38,7 @@ def _across_lanes(op: str, v: Value) -> Value:
 class _Writer:
     def __init__(self, memory: Memory, own: Pass, at: Position, totals: dict[Reduction, Variable]) -> None:
         self.memory, self.code, self.own, self.at, self.totals = memory, memory.code, own, at, totals
-        self.rows: dict[Any, Value] = {}
+        self.rows: dict[tuple[Source, bool], Value] = {}
         self.pointers: dict[Expr, Value] = {}
         self.uniform: dict[Expr, Value] = {}
 
@@ -54,7 +53,7 @@ class _Writer:
         targets = [self._row(place.source, True).at(self._offset(place.offset)) for _, place in self.own.stores]
         width = self.memory.size(self.own.width)
         whole = width & -lanes
-        streams = [(e.detail[0], pointer, False) for e, pointer in self.pointers.items() if e.op == "load"]
+        streams = [(e.place[0], pointer, False) for e, pointer in self.pointers.items() if e.op == "load"]
         streams += [(place.source, target, True) for (_, place), target in zip(self.own.stores, targets, strict=True)]
         coming = [
             (pointer.at(stride * ahead), written)
@@ -78,17 +77,17 @@ class _Writer:
         for (e, _), target, value in zip(self.own.stores, targets, values, strict=True):
             target.at(column).store(value.cast("zext", I32) if e.kind == "bool" else value, mask)
 
-    def _offset(self, columns: int) -> Any:
+    def _offset(self, columns: int) -> Integer:
         return columns and self.memory.size(columns)
 
-    def _row(self, source: Any, written: bool) -> Value:
+    def _row(self, source: Source, written: bool) -> Value:
         if (source, written) not in self.rows:
             self.rows[source, written] = self.memory.address(source, self.at, next_step=written)
         return self.rows[source, written]
 
     def _pointer(self, e: Expr) -> Value:
         if e not in self.pointers:
-            source, offset = e.detail
+            source, offset = e.place
             row = self._row(source, False)
             if e.args:
                 index = self._value(e.args[0], self.uniform, None, None).lane(0).cast("sext", I64)
@@ -102,10 +101,11 @@ class _Writer:
             return known[e]
         element = F32 if e.kind == "float" else I32
         if e.op == "scalar":  # it may be a size, as in a mean
-            value = (self.memory.size(e.detail, element) if e.detail else self.code.constant(element, 0)).splat()
+            value = (self.memory.size(e.number, element) if e.number else self.code.constant(element, 0)).splat()
         elif e.op == "entry":
             value = self._pointer(e).load(element).splat()
         elif e.op == "load":
+            assert column is not None
             value = self._pointer(e).at(column).load(vector(element), mask)
         else:
             value = arithmetic.apply(e, *(self._value(arg, known, column, mask) for arg in e.args))

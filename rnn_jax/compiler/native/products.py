@@ -7,9 +7,11 @@ threads may divide the rows and the panels in any way.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rnn_jax.compiler.native.code import F32, I64, PTR, VOID, Code, Value, Variable, vector
+from llvmlite import ir
+
+from rnn_jax.compiler.native.code import F32, I64, PTR, VOID, Code, Integer, Value, Variable, vector
 from rnn_jax.compiler.native.host import host
 
 MULTIPLY = "rnn_jax_multiply"
@@ -18,27 +20,26 @@ _CHAINS = 8  # independent sums that keep two multiply-add units busy
 _UNROLL = 4  # terms in a turn of a narrow tile's loop, whose own instructions would otherwise hold it up
 
 
-class Panels(NamedTuple):
+class Panels[T: Integer](NamedTuple):
     """Some of a matrix's panels. Panel p starts at vector floor(p * step), so that their widths differ little."""
 
-    columns: Any  # of the whole matrix
-    step: Any  # in fixed point
-    first: Any
-    stop: Any
+    columns: T  # of the whole matrix
+    step: T  # in fixed point
+    first: T
+    stop: T
 
-    @classmethod
-    def of(cls, columns: int) -> Panels:
+    @staticmethod
+    def of(columns: int) -> Panels[int]:
         vectors = -(-columns // host().lanes)
         count = -(-vectors // host().tile_vectors)
         # Two threads get equal halves, unless that leaves panels of one vector, whose tiles run at half speed.
         count += count % 2 and count > 2 and (count < 8 or host().tile_vectors > 2)
-        return cls(columns, -(-(vectors << _POINT) // count), 0, count)
+        return Panels(columns, -(-(vectors << _POINT) // count), 0, count)
 
-    def reversed_if(self, condition: Value) -> Panels:
+    def reversed_if(self, condition: Value) -> Panels[Value]:
         """A product takes them from the last, if `first` and `stop` are swapped."""
-        return self._replace(
-            first=condition.select(self.stop, self.first), stop=condition.select(self.first, self.stop)
-        )
+        first, stop = condition.select(self.stop, self.first), condition.select(self.first, self.stop)
+        return Panels(condition.code.integer(self.columns), condition.code.integer(self.step), first, stop)
 
     def span(self, panel: Value) -> tuple[Value, Value]:
         """Its first column, and its number of vectors."""
@@ -47,26 +48,26 @@ class Panels(NamedTuple):
 
 
 class Strided(NamedTuple):
-    start: Any
-    row: Any  # the stride from one of the product's rows to the next; for B, from one k to the next
-    depth: Any = 1  # for A, the stride from one k to the next
+    start: Value
+    row: Integer  # the stride from one of the product's rows to the next; for B, from one k to the next
+    depth: Integer = 1  # for A, the stride from one k to the next
 
 
-def padded(size: Any) -> Any:
+def padded[T: (int, Value)](size: T) -> T:
     return (size + (host().lanes - 1)) & -host().lanes
 
 
 def multiply(
     code: Code,
-    rows: Any,
-    depth: Any,
-    block: Any,
-    panels: Panels,
+    rows: Integer,
+    depth: Integer,
+    block: Integer,
+    panels: Panels[Value],
     a: Strided,
     b: Strided,
     c: Strided,
-    add: Any,
-    few: Any,
+    add: Integer,
+    few: Integer,
     function: str = MULTIPLY,
 ) -> None:
     """Call the product. It goes through `depth` in blocks. B is packed if its stride is 0.
@@ -76,7 +77,7 @@ def multiply(
     code.call(function, VOID, rows, depth, block, *panels, *a, *b[:2], *c[:2], add, few)
 
 
-def write_multiply(module: Any, name: str = MULTIPLY, multiply_add: Callable[..., Value] = Value.fma) -> None:
+def write_multiply(module: ir.Module, name: str = MULTIPLY, multiply_add: Callable[..., Value] = Value.fma) -> None:
     code = Code(module, name, [I64] * 7 + [PTR, I64, I64, PTR, I64, PTR, I64, I64, I64])
     rows, depth, block, *panel_fields, a, a_row, a_depth, b, b_row, c, c_row, add, few = code.arguments
     panels, most, lanes = Panels(*panel_fields), host().tile_rows, host().lanes
@@ -102,7 +103,7 @@ def write_multiply(module: Any, name: str = MULTIPLY, multiply_add: Callable[...
     code.finish()
 
 
-def _write_tile(module: Any, height: int, vectors: int, multiply_add: Callable[..., Value]) -> str:
+def _write_tile(module: ir.Module, height: int, vectors: int, multiply_add: Callable[..., Value]) -> str:
     """A height of 0 stands for one row in several chains."""
     code = Code(module, f"tile_{height}_{vectors}", [PTR, I64, I64, PTR, I64, I64, PTR, I64, I64, I64])
     code.function.linkage = "internal"

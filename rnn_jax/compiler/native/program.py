@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -84,7 +84,7 @@ def matrices(
 
     Transposes and slices are left to the packing of the matrix, which has to copy it anyway.
     """
-    columns = [axis for axis in range(len(node.shape)) if axis not in (*groups, *rows)]
+    columns = other_axes(node.shape, (*groups, *rows))
     sizes = [math.prod(node.shape[axis] for axis in axes) for axes in (groups, rows, columns)]
     base, offset, strides = _view(node)
     steps = [_merged_stride(node.shape, strides, axes) for axes in (groups, rows, columns)]
@@ -96,6 +96,10 @@ def matrices(
     return [
         Matrix(given(base), offset + k * group_step, shape, (row_step, column_step), rounded) for k in range(sizes[0])
     ]
+
+
+def other_axes(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(len(shape)) if axis not in axes]
 
 
 def _view(node: Node) -> tuple[Node, int, list[int]]:
@@ -110,7 +114,7 @@ def _view(node: Node) -> tuple[Node, int, list[int]]:
     return node, 0, [math.prod(node.shape[axis + 1 :]) for axis in range(len(node.shape))]
 
 
-def _merged_stride(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> Any:
+def _merged_stride(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> int | None:
     """The stride of the axes taken as one, or None if they have none."""
     axes = [axis for axis in axes if shape[axis] > 1]
     if any(strides[a] != strides[b] * shape[b] for a, b in itertools.pairwise(axes)):

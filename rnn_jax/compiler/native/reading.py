@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,17 @@ from rnn_jax.compiler.native import layout
 from rnn_jax.compiler.native.host import host
 from rnn_jax.compiler.native.layout import Axes, Batched, mixing
 from rnn_jax.compiler.native.pixels import rows_ahead
-from rnn_jax.compiler.native.program import Carry, Given, Neighbours, Product, Program, Reduction, Sum, matrices
+from rnn_jax.compiler.native.program import (
+    Carry,
+    Given,
+    Neighbours,
+    Product,
+    Program,
+    Reduction,
+    Sum,
+    matrices,
+    other_axes,
+)
 from rnn_jax.compiler.native.rows import Expr, Kind, Row, Unsupported, expr, joined, pointwise, scalar
 from rnn_jax.compiler.phases import Split, pools
 
@@ -140,8 +149,8 @@ class _Reader:
             layout.broadcast(self.values[v], node.shape) if v.varies else self._constant(v, node.shape, axes).row
             for v in node.args
         ]
-        if op == "pow" and node.args[1].scalar in range(-8, 9):
-            op, rows, detail = "integer_pow", rows[:1], int(node.args[1].scalar)
+        if op == "pow" and (power := node.args[1].scalar) is not None and power in range(-8, 9):
+            op, rows, detail = "integer_pow", rows[:1], int(power.item())
         if op == "convert_element_type":
             detail = str(node.dtype)
         return Batched(pointwise(op, kind, *rows, detail=detail), node.shape, axes)
@@ -175,7 +184,7 @@ class _Reader:
             raise mixing(node)
         if node.dtype != np.float32:
             raise Unsupported(f"it uses `{node.op}` on {node.dtype}")
-        kept, op = _others(value.shape, axes), node.op.removeprefix("reduce_").replace("sum", "add")
+        kept, op = other_axes(value.shape, axes), node.op.removeprefix("reduce_").replace("sum", "add")
         batch_axes = tuple(map(kept.index, value.batch_axes))
         if node.size == node.args[0].size:
             return Batched(value.row, node.shape, batch_axes)
@@ -197,7 +206,7 @@ class _Reader:
             raise Unsupported(f"it has a product in {node.args[side].dtype}")
         if set(value.batch_axes) & {*contracted[side], *paired[side]}:
             raise mixing(node)
-        free = _others(value.shape, (*contracted[side], *paired[side]))
+        free = other_axes(value.shape, (*contracted[side], *paired[side]))
         blocks = matrices(self.loop.graph, weights, paired[1 - side], contracted[1 - side], self._array)
         blocks = [block._replace(in_pairs=_in_pairs(node)) for block in blocks]
         operands = value.grouped([*paired[side], *free], contracted[side], MAX_GROUPS)
@@ -258,7 +267,7 @@ class _Reader:
         if places[0] != places[1] or any(len(places[0]) != len(v.batch_axes) for v in values):
             raise mixing(node)
         lefts, rights = (
-            v.grouped([*outer, *axes], _others(v.shape, (*outer, *axes)), MAX_GROUPS)
+            v.grouped([*outer, *axes], other_axes(v.shape, (*outer, *axes)), MAX_GROUPS)
             for v, outer, axes in zip(values, paired, contracted, strict=True)
         )
         groups = math.prod(node.shape[: len(paired[0])])
@@ -282,7 +291,3 @@ class _Reader:
 
 def _in_pairs(product: Node) -> bool:
     return host().multiplies_pairs and all(arg.dtype == jnp.bfloat16 for arg in product.args)
-
-
-def _others(shape: tuple[int, ...], axes: Any) -> list[int]:
-    return [axis for axis in range(len(shape)) if axis not in axes]

@@ -5,17 +5,19 @@ Slices, pads and concatenations only rearrange the runs, so they cost nothing at
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from rnn_jax.compiler.graph import FUNCTIONS
 
 MAX_RUNS = 64  # each is a loop in the machine code
 
 type Kind = Literal["float", "int", "bool"]  # in memory each takes four bytes
+type Detail = tuple[Source, int] | int | str | None  # a place in memory, or a parameter of the operation
 
 
 class Unsupported(Exception):
@@ -41,18 +43,30 @@ class Expr:
     op: str
     kind: Kind
     args: tuple[Expr, ...]
-    detail: Any
+    detail: Detail
     uniform: bool  # the same in every column
     costly: bool
     sources: tuple[Source, ...]
 
+    @property
+    def place(self) -> tuple[Source, int]:
+        """The source and the column of a "load" or an "entry"."""
+        assert isinstance(self.detail, tuple)
+        return self.detail
 
-_expressions: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    @property
+    def number(self) -> int:
+        """The bits of a "scalar", or the exponent of an "integer_pow"."""
+        assert isinstance(self.detail, int)
+        return self.detail
 
 
-def expr(op: str, kind: Kind, *args: Expr, detail: Any = None) -> Expr:
+_expressions: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+
+
+def expr(op: str, kind: Kind, *args: Expr, detail: Detail = None) -> Expr:
     if (known := _expressions.get(key := (op, kind, args, detail))) is None:
-        own = detail[:1] if op in ("load", "entry") else ()
+        own = detail[:1] if isinstance(detail, tuple) else ()
         sources = tuple(dict.fromkeys([*own, *(source for arg in args for source in arg.sources)]))
         uniform = op != "load" and all(arg.uniform for arg in args)
         costly = not uniform and (op in FUNCTIONS or any(arg.costly for arg in args))
@@ -60,7 +74,7 @@ def expr(op: str, kind: Kind, *args: Expr, detail: Any = None) -> Expr:
     return known
 
 
-def scalar(value: Any, kind: Kind) -> Expr:
+def scalar(value: ArrayLike, kind: Kind) -> Expr:
     """Its detail is the value's bits."""
     bits = np.asarray(value).astype(np.float32 if kind == "float" else np.int32).view(np.int32)
     return expr("scalar", kind, detail=int(bits))
@@ -88,7 +102,7 @@ def parts(root: Expr) -> list[Expr]:
 def shifted(root: Expr, columns: int, op: str = "load") -> Expr:
     def shift(e: Expr) -> Expr | None:
         if e.op == "load":
-            return expr(op, e.kind, *e.args, detail=(e.detail[0], e.detail[1] + columns))
+            return expr(op, e.kind, *e.args, detail=(e.place[0], e.place[1] + columns))
         return e if e.uniform else None
 
     return substituted(root, shift) if columns or op != "load" else root
@@ -127,7 +141,7 @@ def joined(runs: Sequence[tuple[int, Expr]]) -> Row:
     return Row(tuple(runs))
 
 
-def pointwise(op: str, kind: Kind, *rows: Row, detail: Any = None) -> Row:
+def pointwise(op: str, kind: Kind, *rows: Row, detail: Detail = None) -> Row:
     edges = sorted({start for row in rows for start, _, _ in row.spans()} | {rows[0].width})
     return joined(
         [

@@ -146,9 +146,9 @@ class Schedule:
         """Where a product in this phase finds the row, and from when."""
         (_, first), *rest = row.runs
         if not rest and not first.args and (first.op == "load" or (first.op == "entry" and row.width == 1)):
-            source = first.detail[0]
+            source = first.place[0]
             if not isinstance(source, Given) and (phase == Phase.DURING or not isinstance(source, Carry)):
-                return Place(*first.detail), self._ready_at(source)
+                return Place(*first.place), self._ready_at(source)
         for other, (place, stage) in self._operands.items():
             for k, (start, _, _) in enumerate(other.spans()):
                 if other.runs[k : k + len(row.runs)] == row.runs:
@@ -170,7 +170,7 @@ class Schedule:
         for item in list(self._work):
             _, width, e, target = item
             if isinstance(target, Place) and isinstance(target.source, Carry) and e.op == "load":
-                source = e.detail[0]
+                source = e.place[0]
                 alone = isinstance(source, Product) and readers[source] == 1
                 if alone and self._ready[source].phase == Phase.DURING and source.width == width == target.source.width:
                     self.homes[source] = target.source
@@ -239,4 +239,4 @@ def _share_costly_work(passes: list[Pass]) -> None:
 
 
 def _loads(e: Expr) -> list[tuple[Source, int]]:
-    return [part.detail for part in parts(e) if part.op == "load"]
+    return [part.place for part in parts(e) if part.op == "load"]

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rnn_jax.compiler.native.code import BIT, Value
+from rnn_jax.compiler.native.code import BIT, Integer, Value
 from rnn_jax.compiler.native.memory import Memory
 from rnn_jax.compiler.native.products import Panels
 from rnn_jax.compiler.native.team import Team
@@ -15,7 +15,7 @@ class Part(NamedTuple):
     among: int
 
 
-def share_of(size: Any, part: Value, parts: Any) -> tuple[Value, Value]:
+def share_of(size: Integer, part: Value, parts: Integer) -> tuple[Value, Value]:
     """The start and the end of one of `parts` nearly equal shares."""
     return part * size // parts, (part + 1) * size // parts
 
@@ -36,7 +36,7 @@ class Sharing:
         with self.team.share(self.code.constant(BIT, 1), self.size(count)) as index:
             yield Part(index, count)
 
-    def panels(self, columns: int, part: Part) -> Panels:
+    def panels(self, columns: int, part: Part) -> Panels[Value]:
         whole = Panels.of(columns)
         return Panels(self.size(columns), self.size(whole.step), *self.span(self.size(whole.stop), part))
 
@@ -47,7 +47,7 @@ class Sharing:
         share = size * self.size(-(-(1 << 32) // part.among))
         return part.place * share >> 32, (part.place + 1) * share >> 32
 
-    def divided(self, rows: Value, columns: int, part: Part) -> tuple[Value, Value, Panels]:
+    def divided(self, rows: Value, columns: int, part: Part) -> tuple[Value, Value, Panels[Value]]:
         """A part's first row, number of rows and panels of a product."""
         bands = self.strategy.bands(Panels.of(columns).stop)
         strips = part.among // bands

@@ -7,7 +7,8 @@ tiles, and wait only for tiles that someone has claimed. A helper that claims no
 import contextlib
 import enum
 from collections.abc import Iterator
-from typing import Any
+
+from llvmlite import ir
 
 from rnn_jax.compiler.native.code import I32, I64, PTR, VOID, Code, Value, Variable
 from rnn_jax.compiler.native.host import host
@@ -65,7 +66,7 @@ class Team:
                     code.call("sched_yield", I32)
 
 
-def write_work(module: Any) -> None:
+def write_work(module: ir.Module) -> None:
     """What each thread runs."""
     code = Code(module, WORK, [PTR])
     (job,) = code.arguments

@@ -7,9 +7,8 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from jax import Array
 from llvmlite import ir
 
 from rnn_jax.compiler.native import host
-from rnn_jax.compiler.native.code import BYTE, I32, I64, PTR, VOID, Code, Value, Variable
+from rnn_jax.compiler.native.code import BYTE, I32, I64, PTR, VOID, Code, Integer, Value, Variable
 from rnn_jax.compiler.native.packing import PACK, write_pack
 from rnn_jax.compiler.native.products import MULTIPLY, write_multiply
 from rnn_jax.compiler.native.rows import Unsupported
@@ -56,7 +55,7 @@ def check_interface() -> None:
         raise Unsupported(f"jax {jax.__version__} has a calling convention that this release does not know")
 
 
-def register(module: Any) -> tuple[int, ...]:
+def register(module: ir.Module) -> tuple[int, ...]:
     """Compile a kernel unless it is known, and return its hash."""
     text = str(module)
     name = tuple(np.frombuffer(hashlib.sha256(text.encode()).digest()[:16], np.int64).tolist())
@@ -73,7 +72,7 @@ def call(table: Sequence[int], arguments: Sequence[Array], results: Sequence[jax
 
 
 @functools.cache
-def start() -> Any:
+def start() -> Callable[[int], int | None]:
     """Compile what all kernels share, and give XLA the handler, which this returns."""
     module = ir.Module()
     for write in (write_multiply, write_pack, write_work, _write_handler):
@@ -84,11 +83,11 @@ def start() -> Any:
     return handler
 
 
-def _field(struct: Value, offset: int, kind: Any = PTR) -> Value:
+def _field(struct: Value, offset: int, kind: ir.Type = PTR) -> Value:
     return struct.at(offset, BYTE).load(kind)
 
 
-def _ask(api: Value, function: int, size: int, *fields: Any) -> Value:
+def _ask(api: Value, function: int, size: int, *fields: Integer) -> Value:
     """Each of XLA's functions takes a struct: its size, no extension, and then the fields."""
     struct = api.code.allocate(I64, 2 + len(fields))
     for index, value in enumerate((size, 0, *fields)):
@@ -103,20 +102,17 @@ def _fail(code: Code, api: Value, message: str) -> None:
     code.finish(_ask(api, _CREATE_ERROR, 28, code.address_of(symbol), _INTERNAL_ERROR))
 
 
-def _write_handler(module: Any) -> None:
+def _write_handler(module: ir.Module) -> None:
     code = Code(module, TARGET, [PTR], PTR)
-    (frame,), nothing = code.arguments, code.constant(PTR, None)
+    (frame,), nothing = code.arguments, code.constant(PTR, 0)
     api, (major, minor) = _field(frame, _API), interface_version()
     extension = _field(frame, _EXTENSION)
     with code.when(extension.differs(nothing)), code.when(_field(extension, _EXTENSION_KIND, I32).equals(1)):
         metadata = _field(extension, _METADATA)  # XLA asks for the handler's version and traits
         with code.when(_field(metadata, 0, I64) < _METADATA_SIZE):
             _fail(code, api, "rnn_jax: XLA's handler metadata has an unknown layout")
-        for offset, value in (
-            (8, 24),
-            (16, 0),
-            *zip((24, 28, 32), (code.constant(I32, v) for v in (major, minor, 0)), strict=True),
-        ):
+        words = [code.integer(24), code.integer(0), *(code.constant(I32, v) for v in (major, minor, 0))]
+        for offset, value in zip((8, 16, 24, 28, 32), words, strict=True):
             metadata.at(offset, BYTE).store(value)
         code.finish(nothing)
     whole = (_field(frame, 0, I64) >= _FRAME_SIZE) & (_field(api, 0, I64) >= _API_SIZE)
@@ -144,7 +140,7 @@ def _write_handler(module: Any) -> None:
         _fail(code, api, "rnn_jax: out of memory")
     own_table, arrays = job.at(table_start, I64), job.at(table_start + table_size, I64)
     code.call("memcpy", PTR, own_table, table, table_size * 8)
-    for offset, count, first in zip((_ARGUMENTS, _RESULTS), counts, (0, counts[0]), strict=True):
+    for offset, count, first in zip((_ARGUMENTS, _RESULTS), counts, (code.integer(0), counts[0]), strict=True):
         with code.range(0, count) as index:
             buffer = _field(frame, offset + _LIST_ITEMS).at(index, I64).load(PTR)
             arrays.at(index + first, I64).store(_field(buffer, _BUFFER_DATA))

@@ -1,10 +1,10 @@
 """Time-major batches: from one long sequence of tokens, or from many sequences of different lengths."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rnn_jax.errors import InputError, require_range
 
@@ -18,7 +18,12 @@ class Windows:
     """Contiguous windows for truncated BPTT. `windows(step)` is that step's batch, so a run can resume anywhere.
 
     The tokens form a ring. The rows start evenly spaced on it and each continues where its last window ended, so the
-    state can always be carried.
+    state can always be carried. `steps_per_epoch` steps cover the ring once.
+
+    Args:
+        tokens: the ids of one long sequence, [length].
+        batch: rows in a batch.
+        window: time steps in a batch.
     """
 
     def __init__(self, tokens: np.ndarray, batch: int, window: int) -> None:
@@ -34,12 +39,25 @@ class Windows:
         self._offsets = np.arange(window + 1)[:, None] + np.arange(batch) * (len(tokens) // batch)
 
     def __call__(self, step: int) -> Batch:
+        """A step's `inputs` and their next tokens, `targets`: int32 ids [window, batch].
+
+        Args:
+            step: the number of the training step, from 0.
+        """
         block = self.tokens[(self._offsets + step * self.window) % len(self.tokens)].astype(np.int32)
         return {"inputs": block[:-1], "targets": block[1:]}
 
 
 def evaluation_windows(tokens: np.ndarray, window: int = 128) -> Iterator[Batch]:
-    """Masked batches of one shape in which every token but the first is a target once. Carry the state through them."""
+    """Masked batches of one shape in which every token but the first is a target once. Carry the state through them.
+
+    Args:
+        tokens: the ids of one long sequence, [length].
+        window: time steps in a batch.
+
+    Returns:
+        Batches of `inputs`, `targets` and `mask`, each [window, rows]. A longer text gets more rows, up to 32.
+    """
     targets = len(tokens) - 1
     if targets < 1:
         raise InputError(f"a text to score needs at least 2 tokens, got {len(tokens)}")
@@ -53,8 +71,16 @@ def evaluation_windows(tokens: np.ndarray, window: int = 128) -> Iterator[Batch]
         yield {"inputs": tokens[places].astype(np.int32), "targets": tokens[places + 1].astype(np.int32), "mask": mask}
 
 
-def pad(sequences: Sequence[Any], length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Sequences [time, ...] as one array [length, batch, ...], padded with zeros at the end, and its mask."""
+def pad(sequences: Sequence[ArrayLike], length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences as one array, padded with zeros at the end, and its mask.
+
+    Args:
+        sequences: arrays or lists [time, ...], each with its own length.
+        length: the padded length. By default the longest sequence's.
+
+    Returns:
+        The array [length, batch, ...], and the mask [length, batch], which is false on the padding.
+    """
     arrays = [np.asarray(sequence) for sequence in sequences]
     lengths = np.array([len(array) for array in arrays])
     length = int(lengths.max()) if length is None else length
@@ -72,28 +98,38 @@ def pad(sequences: Sequence[Any], length: int | None = None) -> tuple[np.ndarray
 class Buckets:
     """Padded batches of examples of similar length.
 
-    `buckets(step)` shuffles by epoch; iterating gives each example once.
-    An example is a dict with the sequence "inputs", and other sequences or single values. A batch also has "mask" for
-    the inputs and, if the targets are sequences, "target_mask". Lengths are rounded up to 8, 16, 32, ..., and short
-    batches are filled with empty rows, so there is one compilation for each doubling of the length.
+    `buckets(step)` shuffles by epoch; iterating gives each example once. A batch has the examples' keys, `mask` for the
+    inputs and, if the targets are sequences, `target_mask`. Lengths are rounded up to 8, 16, 32, ..., and short batches
+    are filled with empty rows, so there is one compilation for each doubling of the length.
+
+    Args:
+        examples: dicts with the sequence `inputs` [time, ...], and other sequences or single values.
+        batch: rows in a batch.
+        seed: decides the order of each epoch.
     """
 
-    def __init__(self, examples: Sequence[dict[str, Any]], batch: int, seed: int = 0) -> None:
+    def __init__(self, examples: Sequence[Mapping[str, ArrayLike]], batch: int, seed: int = 0) -> None:
         require_range("batch", batch, 1)
         require_range("the number of examples", len(examples), 1)
         self.examples, self.batch, self.seed = examples, batch, seed
-        longest = [max(len(v) for v in example.values() if np.ndim(v)) for example in examples]
+        longest = [max(shape[0] for shape in map(np.shape, example.values()) if shape) for example in examples]
         self._lengths = np.array([max(8, 1 << (length - 1).bit_length()) for length in longest])
         self._epoch, self._plan = 0, self._shuffled(0)
         self.steps_per_epoch = len(self._plan)
 
     def __call__(self, step: int) -> Batch:
+        """A step's batch: sequences [time, batch, ...], their masks [time, batch], and single values [batch].
+
+        Args:
+            step: the number of the training step, from 0.
+        """
         epoch, place = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch, self._plan = epoch, self._shuffled(epoch)
         return self._gather(self._plan[place])
 
     def __iter__(self) -> Iterator[Batch]:
+        """The first epoch's batches, which hold each example once."""
         return map(self._gather, self._shuffled(0))
 
     def _shuffled(self, epoch: int) -> list[np.ndarray]:
@@ -104,10 +140,10 @@ class Buckets:
 
     def _gather(self, indices: np.ndarray) -> Batch:
         batch, filler = {}, self.batch - len(indices)
-        for name, first in self.examples[indices[0]].items():
+        for name in self.examples[indices[0]]:
             values = [self.examples[k][name] for k in indices]
-            if not np.ndim(first):
-                batch[name] = np.pad(values, (0, filler))
+            if not (first := np.asarray(values[0])).ndim:
+                batch[name] = np.pad(np.asarray(values), (0, filler))
                 continue
             batch[name], mask = pad(values + [first[:0]] * filler, self._lengths[indices[0]])
             if name in ("inputs", "targets"):

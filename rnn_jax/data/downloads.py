@@ -8,7 +8,12 @@ REGISTRY = Path(__file__).with_name("registry.txt")  # name, SHA-256, address
 
 
 def fetch(name: str, folder: str | Path | None = None) -> Path:
-    """The path of a file such as "ptb/ptb.train.txt": under `folder`, or downloaded once and checked by its hash."""
+    """The path of a public data set's file: under `folder`, or downloaded once and checked by its hash.
+
+    Args:
+        name: the file, such as `"ptb/ptb.train.txt"`.
+        folder: a folder that already holds it under that name. By default it is downloaded to the user's cache.
+    """
     if folder is not None:
         return Path(folder) / name
     import pooch

@@ -1,10 +1,10 @@
 """Text from a file, whatever its encoding and line ends."""
 
 import codecs
+import functools
 import logging
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 from rnn_jax.errors import InputError
 
@@ -33,9 +33,11 @@ def checked_file(path: str | Path) -> Path:
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """The text of the file at `path`, without a byte-order mark and with "\\n" for line ends.
+    """A file's text, without a byte-order mark and with `"\\n"` for line ends.
 
-    The `encoding` is detected unless given.
+    Args:
+        path: the file.
+        encoding: such as `"cp1252"`. It is detected unless given.
     """
     return decode(path, encoding)[0]
 
@@ -45,10 +47,13 @@ def decode(path: str | Path, encoding: str | None, usual: str | None = None) -> 
     import chardet
 
     data = checked_file(path).read_bytes()
-    among: Any = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "exclude_encodings": _SEVEN_BIT}
-    among = {"include_encodings": (*_UNICODE, usual), "no_match_encoding": usual} if usual else among
+    detect = functools.partial(chardet.detect, data, max_bytes=len(data) + 1)
+    if usual:
+        detect = functools.partial(detect, include_encodings=(*_UNICODE, usual), no_match_encoding=usual)
+    else:
+        detect = functools.partial(detect, encoding_era=chardet.EncodingEra.MODERN_WEB, exclude_encodings=_SEVEN_BIT)
     try:
-        used = encoding or chardet.detect(data, max_bytes=len(data) + 1, **among)["encoding"] or "utf-8"
+        used = encoding or detect()["encoding"] or "utf-8"
         text = codecs.decode(data, used)
     except (LookupError, ValueError) as error:
         raise InputError(f"{path} is not a text file that can be read ({error}): {ENCODING_ADVICE}") from error

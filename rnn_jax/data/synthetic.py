@@ -1,4 +1,4 @@
-"""Generated tasks that test memory. `seed` is an integer, such as the step, or a NumPy generator."""
+"""Generated tasks that test memory."""
 
 import numpy as np
 
@@ -7,10 +7,17 @@ from rnn_jax.errors import require_range
 
 
 def adding_task(seed: int | np.random.Generator, length: int, batch: int) -> Batch:
-    """Inputs [length, batch, 2] are a number in [0, 1) and a marker; the target [batch, 1] is the two marked numbers'
-    sum.
+    """A batch of the task of adding the two marked numbers in a sequence.
 
     One marker falls in each half. Always answering 1 has a mean squared error of 1/6.
+
+    Args:
+        seed: an integer, such as the step, or a NumPy generator.
+        length: time steps in a sequence, at least 2.
+        batch: rows in the batch.
+
+    Returns:
+        `inputs` [length, batch, 2], each a number in `[0, 1)` and a marker, and `targets` [batch, 1], the sums.
     """
     require_range("length", length, 2)
     rng = np.random.default_rng(seed)
@@ -21,9 +28,19 @@ def adding_task(seed: int | np.random.Generator, length: int, batch: int) -> Bat
 
 
 def copy_task(seed: int | np.random.Generator, delay: int, batch: int, items: int = 10, symbols: int = 8) -> Batch:
-    """Repeat `items` symbols after `delay` steps. Inputs and targets are ids [delay + 2 * items, batch].
+    """A batch of the task of repeating `items` symbols after `delay` steps.
 
     0 is the blank, 1 to `symbols` are the symbols, and `symbols + 1` is the cue to begin.
+
+    Args:
+        seed: an integer, such as the step, or a NumPy generator.
+        delay: steps between the last symbol and the answer. The last of them is the cue.
+        batch: rows in the batch.
+        items: symbols to remember.
+        symbols: how many different ones there are.
+
+    Returns:
+        `inputs` and `targets`, both ids `[delay + 2 * items, batch]`.
     """
     require_range("delay", delay, 1)
     require_range("items", items, 1)

@@ -39,14 +39,25 @@ def _words(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Characters, or words split at white space with `<eos>` for a line's end. Id 0 is `<unk>`, for any other token."""
+    """Characters, or words split at white space with `<eos>` for a line's end. Id 0 is `<unk>`, for any other token.
+
+    Args:
+        tokens: the tokens in the order of their ids, with `<unk>` first.
+        unit: `"char"` or `"word"`.
+    """
 
     tokens: tuple[str, ...]
     unit: Unit = "char"
 
     @classmethod
     def build(cls, text: str, unit: Unit = "char", max_size: int | None = None) -> Vocabulary:
-        """The tokens of `text`, most frequent first."""
+        """The vocabulary of a text's tokens, most frequent first.
+
+        Args:
+            text: the text whose tokens are counted.
+            unit: `"char"` or `"word"`.
+            max_size: the most tokens to keep, `<unk>` included. By default all.
+        """
         counts: Counter[str] = Counter()
         for piece in _pieces(text, unit):
             if unit == "word":
@@ -58,26 +69,45 @@ class Vocabulary:
         return cls((UNKNOWN, *sorted(counts, key=lambda token: (-counts[token], token)))[:max_size], unit)
 
     def __len__(self) -> int:
+        """The number of tokens, `<unk>` included."""
         return len(self.tokens)
 
     def encode(self, text: str) -> np.ndarray:
-        """The ids, in the smallest unsigned type that holds them."""
+        """A text's ids [length], in the smallest unsigned type that holds them.
+
+        Args:
+            text: the text to split into tokens.
+        """
         pieces = _pieces(text, self.unit)
         parts = (self.ids(_words(p)) if self.unit == "word" else self._by_code_point[_code_points(p)] for p in pieces)
         return np.concatenate([self.ids([]), *parts])
 
     def ids(self, tokens: Iterable[str]) -> np.ndarray:
+        """The ids [length] of tokens, in the smallest unsigned type that holds them.
+
+        Args:
+            tokens: characters or words that are already split. An unknown one gets 0.
+        """
         index = self._index
         return np.array([index.get(token, 0) for token in tokens], np.min_scalar_type(len(self)))
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text that ids stand for. Words are joined by spaces, and `<eos>` becomes a line's end.
+
+        Args:
+            ids: an array or a list, [length].
+        """
         tokens = [self.tokens[i] for i in np.asarray(ids).tolist()]
         if self.unit == "char":
             return "".join(tokens)
         return re.sub(f" ?{LINE_END} ?", "\n", " ".join(tokens))
 
     def count(self, ids: np.ndarray) -> np.ndarray:
-        """How often each id occurs."""
+        """How often each id occurs, [vocabulary size].
+
+        Args:
+            ids: an encoded text, [length].
+        """
         counts = np.zeros(len(self), np.int64)
         for start in range(0, len(ids), _PIECE):
             counts += np.bincount(ids[start : start + _PIECE], minlength=len(self))

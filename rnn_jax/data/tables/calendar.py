@@ -2,9 +2,9 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 SECOND, HOUR, DAY, WEEK, YEAR = (10**6 * seconds for seconds in (1, 3600, 86_400, 604_800, 31_556_952))
 MONDAY = 4 * DAY
@@ -23,16 +23,16 @@ def different(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_counts=True)[0]
 
 
-def commonest(values: np.ndarray) -> Any:
+def commonest(values: np.ndarray) -> int:
     found, counts = np.unique(values, return_counts=True)
     return found[counts.argmax()].item()
 
 
-def month_of(times: Any) -> np.ndarray:
+def month_of(times: ArrayLike) -> np.ndarray:
     return np.asarray(times).astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
 
 
-def start_of(months: Any) -> np.ndarray:
+def start_of(months: ArrayLike) -> np.ndarray:
     return np.asarray(months).astype("datetime64[M]").astype("datetime64[us]").astype(np.int64)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Column:
     def matches(self, pattern: str) -> np.ndarray:
         return np.array([bool(re.fullmatch(pattern, shape, re.I)) for shape in self.shapes[1]])[self.shapes[0]]
 
-    def error(self, row: Any, problem: str) -> InputError:
+    def error(self, row: int | np.integer, problem: str) -> InputError:
         place = f"in the column {self.name!r}, row {self.rows[row]} of {self.source}"
         return InputError(f"{self.cells()[row][:60]!r} {place}, {problem}")
 
@@ -124,7 +124,7 @@ def _likeness(row: Sequence[str], keys: set[str]) -> tuple[int, int, int]:
     return len(keys & set(map(name_key, row))), sum(bool(re.match(r"\W*[^\W\d]", cell)) for cell in row), len(row)
 
 
-def _from_text(text: str, keys: set[str], label: str) -> tuple[str, list[str], Iterator[Any]]:
+def _from_text(text: str, keys: set[str], label: str) -> tuple[str, list[str], Iterator[pd.DataFrame]]:
     """The separator is the one under which a row is most like the header."""
     import pandas as pd
 
@@ -138,7 +138,7 @@ def _from_text(text: str, keys: set[str], label: str) -> tuple[str, list[str], I
     width, data = max([0, *(len(v[3]) for v in heads if v[0] == separator)]) + 2, text.rstrip().encode(errors="replace")
     data = b"\n" * (top + 1) + b"".join(data.split(b"\n", end)[end:])  # the rows keep their numbers
 
-    def chunks() -> Iterator[Any]:
+    def chunks() -> Iterator[pd.DataFrame]:
         options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
         try:
             stream, size = io.BytesIO(data), EDGE_ROWS + CHUNK_CELLS // width
@@ -152,7 +152,7 @@ def _from_text(text: str, keys: set[str], label: str) -> tuple[str, list[str], I
     return separator if len(header) > 1 else "", header, chunks()
 
 
-def _from_workbook(path: Path, keys: set[str]) -> tuple[list[str], Iterator[Any]]:
+def _from_workbook(path: Path, keys: set[str]) -> tuple[list[str], Iterator[pd.DataFrame]]:
     """The first sheet that has the wanted names."""
     import pandas as pd
 
@@ -172,7 +172,7 @@ def _from_workbook(path: Path, keys: set[str]) -> tuple[list[str], Iterator[Any]
     return heads[name, top], _as_text(sheets[name].iloc[top + 1 :])
 
 
-def _from_frame(frame: pd.DataFrame) -> tuple[list[str], Iterator[Any]]:
+def _from_frame(frame: pd.DataFrame) -> tuple[list[str], Iterator[pd.DataFrame]]:
     """An index counts as a column, unless it only numbers the rows."""
     import pandas as pd
 
@@ -182,8 +182,8 @@ def _from_frame(frame: pd.DataFrame) -> tuple[list[str], Iterator[Any]]:
     return [UNNAMED if name == "index" and not named else str(name) for name in frame.columns], _as_text(frame)
 
 
-def _as_text(frame: pd.DataFrame) -> Iterator[Any]:
-    def spell(value: Any) -> str:
+def _as_text(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    def spell(value: object) -> str:
         value = value.total_seconds() if isinstance(value, timedelta) else value
         if isinstance(value, float):  # 1.2340 cannot be taken for thousands
             text = repr(float(value)).removesuffix(".0")

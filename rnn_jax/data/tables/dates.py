@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,9 @@ def clock_times(column: Column, places: np.ndarray, clocks: list[str]) -> np.nda
     return times
 
 
-def read_dates(column: Column, given: str | None, known: str | None) -> tuple[np.ndarray, Any, str] | None:
+def read_dates(
+    column: Column, given: str | None, known: str | None
+) -> tuple[np.ndarray, np.ndarray | None, str] | None:
     """Local times, their offsets from UTC if the cells have any, and the days' format. None if these are no dates.
 
     A `given` format or the `known` one comes first. Among others, the one with the most regular steps is taken.

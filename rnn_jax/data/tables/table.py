@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, TypedDict, Unpack
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from rnn_jax.data.tables.numbers import Numbers, refuse_sentinel
 from rnn_jax.data.tables.placing import place_rows
 from rnn_jax.data.tables.times import find_times
 from rnn_jax.errors import InputError
+
+_UNITS: tuple[Literal["D", "s", "us"], ...] = ("D", "s", "us")
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +53,9 @@ class Table:
     def resized(self, rows: int) -> Table:
         """Its first rows; or all, and then blank ones on the same calendar."""
         if rows <= len(self):
-            cut: Any = {k: v[:rows] for k in ("times", "offsets", "present") if (v := getattr(self, k)) is not None}
-            return dataclasses.replace(self, columns={key: v[:rows] for key, v in self.columns.items()}, **cut)
+            times, offsets = (None if v is None else v[:rows] for v in (self.times, self.offsets))
+            columns = {key: v[:rows] for key, v in self.columns.items()}
+            return dataclasses.replace(self, columns=columns, times=times, offsets=offsets, present=self.present[:rows])
         more, times = (0, rows - len(self)), self.times
         if times is not None and (calendar := self.reading.calendar):
             last = (times[-1:] if calendar.dated else np.round(times[-1:] * SECOND)).astype(np.int64)
@@ -77,16 +80,54 @@ class Table:
         return [f"{text}{'-' if self.offsets[-1] < 0 else '+'}{hours:02}:{minutes:02}" for text in texts]
 
 
-def spell(times: np.ndarray, chosen: Any) -> list[str]:
+def spell(times: np.ndarray, chosen: slice | list[int] | np.ndarray) -> list[str]:
     """The `chosen` ones in ISO form, as finely as all of them need."""
     if times.dtype.kind != "M":
         return [f"{v:.12g}" for v in times[chosen]]
-    unit: Any = next(u for u in ("D", "s", "us") if (times == times.astype(f"datetime64[{u}]")).all())
+    unit = next(u for u in _UNITS if (times == times.astype(f"datetime64[{u}]")).all())
     return [text.replace("T", " ") for text in np.datetime_as_string(times[chosen], unit)]
 
 
-def read_table(path: Source, targets: Sequence[str], inputs: Sequence[str] | None = None, **options: Any) -> Table:
-    """Read a CSV file, a workbook or a data frame that holds one series. `options` are those of `read_tables`."""
+class Options(TypedDict, total=False):
+    """The keywords of `read_tables` that apply to one series."""
+
+    known: Sequence[str]
+    time: str | None
+    consecutive: bool
+    missing: Sequence[str]
+    keep_extremes: bool
+    decimal: str | None
+    date_format: str | None
+    encoding: str | None
+    like: Reading | None
+
+
+def read_table(
+    path: Source, targets: Sequence[str], inputs: Sequence[str] | None = None, **options: Unpack[Options]
+) -> Table:
+    """Read a CSV file, a workbook or a data frame that holds one series.
+
+    Args:
+        path: the file, or a pandas data frame.
+        targets: the names of the columns to forecast.
+        inputs: the other columns to read. By default the numeric ones, but for the time and a row counter.
+        **options: those of `read_tables`, for one series.
+
+            - `known`: inputs that are known in advance, which are read in any case.
+            - `time`: the column of times, or `"none"` to keep the file's order. By default it is found.
+            - `consecutive`: whether to take the rows, in time order, as equal steps, whatever their gaps.
+            - `missing`: values that mean missing, such as `"-200"`. Empty cells, NA and the like always do.
+            - `keep_extremes`: whether to accept a value that looks like a mark for missing, such as -999, as real.
+            - `decimal`: `"point"` or `"comma"`, where the file is ambiguous.
+            - `date_format`: such as `"%d/%m/%Y"`, where the file is ambiguous.
+            - `encoding`: a text file's. It is detected unless given.
+            - `like`: an earlier table's `reading`, whose columns and decisions then hold.
+
+    Returns:
+        A table with one row for each step of the calendar. Its `columns` are arrays [rows] by their names in lower
+            case, targets first, with NaN or `""` for a missing value. `times` [rows] are None if the file has none,
+            and `present` [rows] says which rows the file has.
+    """
     return read_tables(path, targets, inputs, **options)[""]
 
 
@@ -173,7 +214,9 @@ def read_tables(
     return {name: tables[name] for name in groups}
 
 
-def _groups(cells: dict[str, Column], id: str | None, taken: set[Any]) -> tuple[str | None, dict[str, np.ndarray]]:
+def _groups(
+    cells: dict[str, Column], id: str | None, taken: set[str | None]
+) -> tuple[str | None, dict[str, np.ndarray]]:
     """The id column's name, and each series' rows. The column leaves `cells`."""
     if id is None:
         return None, {"": np.arange(len(next(iter(cells.values())).rows))}

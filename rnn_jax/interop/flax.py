@@ -1,8 +1,7 @@
 """Flax's cells coming in."""
 
-import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -15,6 +14,11 @@ from rnn_jax.cells.rnn import RNN
 from rnn_jax.interop.packing import pack, refuse, warn_of_layout
 from rnn_jax.layers.bidirectional import Bidirectional
 from rnn_jax.trees import Tree
+
+if TYPE_CHECKING:
+    from flax import linen, nnx
+
+type FlaxModule = linen.Module | nnx.Module
 
 # For each class, the dense layers that read x and those that read h, in our gate order.
 _LSTM_PARTS = (("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho"))
@@ -29,10 +33,17 @@ NNX_PARTS = dict.fromkeys(LINEN_PARTS, (("dense_i",), ("dense_h",))) | {
 }
 
 
-def from_flax(module: Any, variables: Tree = None) -> tuple[Layer, Tree]:
-    """A cell, an RNN or an NNX Bidirectional, with a copy of its weights. A linen module needs its `variables`.
+def from_flax(module: FlaxModule, variables: Tree = None) -> tuple[Layer, Tree]:
+    """The layer that computes the same as a Flax module, with a copy of its weights.
 
     Flax's LSTM state is `(c, h)`; ours has the fields `h` and `c`.
+
+    Args:
+        module: a `SimpleCell`, `LSTMCell`, `OptimizedLSTMCell` or `GRUCell`, an `RNN`, or an NNX `Bidirectional`.
+        variables: what a linen module's `init` returned, which it needs. An NNX module holds its own.
+
+    Returns:
+        The layer, which takes [time, batch, features], and its parameters.
     """
     imported = _import(module, variables)
     if not getattr(module, "time_major", True):
@@ -40,7 +51,7 @@ def from_flax(module: Any, variables: Tree = None) -> tuple[Layer, Tree]:
     return imported
 
 
-def _import(module: Any, variables: Tree = None) -> tuple[Layer, Tree]:
+def _import(module: FlaxModule, variables: Tree = None) -> tuple[Layer, Tree]:
     name = type(module).__name__
     library = type(module).__module__.split(".")[:2]
     if library[0] != "flax" or name not in (*LINEN_PARTS, "RNN", *["Bidirectional"] * (library[1] == "nnx")):
@@ -69,7 +80,8 @@ def _import(module: Any, variables: Tree = None) -> tuple[Layer, Tree]:
         raise ValueError(
             f"expected the variables of one {name}, and these hold {places}: pass that cell's part of them"
         )
-    return _cell(module, *found.values(), LINEN_PARTS[name])  # type: ignore[call-arg]
+    (weights,) = found.values()
+    return _cell(module, weights, LINEN_PARTS[name])
 
 
 def _holders(tree: Tree, names: set[str], path: str = "") -> Iterator[tuple[str, Tree]]:
@@ -81,7 +93,7 @@ def _holders(tree: Tree, names: set[str], path: str = "") -> Iterator[tuple[str,
             yield from _holders(inner, names, f"{path}[{name!r}]")
 
 
-def _cell(module: Any, weights: Tree, parts: tuple[tuple[str, ...], ...]) -> tuple[BuiltInCell, Tree]:
+def _cell(module: FlaxModule, weights: Tree, parts: tuple[tuple[str, ...], ...]) -> tuple[BuiltInCell, Tree]:
     def joined(names: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
         kernels = [np.asarray(weights[name]["kernel"]) for name in names]
         biases = [weights[name].get("bias") for name in names]
@@ -100,6 +112,9 @@ def _cell(module: Any, weights: Tree, parts: tuple[tuple[str, ...], ...]) -> tup
         and np.any(start(jax.random.key(0), (2, len(w_h)), np.float32)),
     }
     refuse("Flax", reasons)
-    kind: Any = {"SimpleCell": functools.partial(RNN, activation=activation), "GRUCell": GRU}.get(name, LSTM)  # type: ignore[arg-type]
-    cell = kind(len(w_h))
+    cell: BuiltInCell
+    if name == "SimpleCell":
+        cell = RNN(len(w_h), "relu" if activation == "relu" else "tanh")
+    else:
+        cell = GRU(len(w_h)) if name == "GRUCell" else LSTM(len(w_h))
     return cell, pack(cell, w_x, w_h, b_x, b_h)

@@ -1,6 +1,6 @@
 """Keras 3's SimpleRNN, LSTM, GRU and Bidirectional."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,18 +14,28 @@ from rnn_jax.layers.bidirectional import Bidirectional
 from rnn_jax.layers.stack import Stack
 from rnn_jax.trees import Tree
 
+if TYPE_CHECKING:
+    import keras
 
-def from_keras(layer: Any) -> tuple[Layer, Tree]:
-    """A built recurrent layer, or a list or Sequential of them, with a copy of its weights.
+type KerasLayers = keras.Layer | list[KerasLayers] | tuple[KerasLayers, ...]
 
-    The result takes [time, batch, features], where Keras takes the batch first, and returns every step.
+
+def from_keras(layer: KerasLayers) -> tuple[Layer, Tree]:
+    """The layer that computes the same as a Keras one, with a copy of its weights.
+
+    Args:
+        layer: a built `SimpleRNN`, `LSTM`, `GRU` or `Bidirectional`, or a list or `Sequential` of them.
+
+    Returns:
+        The layer and its parameters. It takes [time, batch, features], where Keras takes the batch first, and returns
+            every step.
     """
     imported = _import(layer)
     warn_of_layout("Keras")
     return imported
 
 
-def _import(layer: Any) -> tuple[Layer, Tree]:
+def _import(layer: KerasLayers) -> tuple[Layer, Tree]:
     import keras
 
     if isinstance(layer, list | tuple | keras.Sequential):
@@ -46,7 +56,7 @@ def _import(layer: Any) -> tuple[Layer, Tree]:
     return _cell(layer, False)
 
 
-def _cell(layer: Any, backwards: bool) -> tuple[BuiltInCell, Tree]:
+def _cell(layer: keras.Layer, backwards: bool) -> tuple[BuiltInCell, Tree]:
     import keras
 
     if type(layer) not in (keras.layers.SimpleRNN, keras.layers.LSTM, keras.layers.GRU):
@@ -60,7 +70,7 @@ def _cell(layer: Any, backwards: bool) -> tuple[BuiltInCell, Tree]:
         f"uses the gate activation {gate}": gate != "sigmoid",
     }
     refuse("Keras", reasons)
-    options: dict[str, Any] = {"bias": layer.use_bias, "dropout": Dropout(layer.dropout, layer.recurrent_dropout)}
+    options = {"bias": layer.use_bias, "dropout": Dropout(layer.dropout, layer.recurrent_dropout)}
     options["repeat_when_masked"] = not layer.zero_output_for_mask
     weights = layer.get_weights()
     cell: BuiltInCell

@@ -1,17 +1,20 @@
 """Other libraries' weights, once in our gate order, as a cell and its parameters."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rnn_jax.cells.arrays import Params
 from rnn_jax.cells.base import BuiltInCell
 from rnn_jax.cells.gru import GRU
 
 
-def pack(cell: BuiltInCell, w_x: Any, w_h: Any, b_x: Any = None, b_h: Any = None) -> Params:
+def pack(
+    cell: BuiltInCell, w_x: ArrayLike, w_h: ArrayLike, b_x: ArrayLike | None = None, b_h: ArrayLike | None = None
+) -> Params:
     """From matrices [inputs, gates * H] and up to two biases. A GRU's update gate must be the one that keeps h."""
     params = {"w_x": np.array(w_x), "w_h": np.array(w_h)}
     size = cell.hidden_size
@@ -37,7 +40,7 @@ def warn_of_layout(library: str) -> None:
     )
 
 
-def refuse(library: str, reasons: dict[str, Any]) -> None:
+def refuse(library: str, reasons: Mapping[str, object]) -> None:
     """Raise if any of the reasons holds."""
     if found := [reason for reason, holds in reasons.items() if holds]:
         raise ValueError(f"this {library} layer cannot be reproduced: it {' and '.join(found)}")

@@ -1,7 +1,7 @@
 """PyTorch's nn.RNN, nn.LSTM and nn.GRU, which pack their gates in our order, and the layers around them."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,27 @@ from rnn_jax.layers.pointwise import Embedding, Linear
 from rnn_jax.layers.stack import Stack
 from rnn_jax.trees import Tree
 
+if TYPE_CHECKING:
+    import torch
+
+# An alias is evaluated late, so a signature can be inspected without PyTorch.
+type TorchModule = torch.nn.Module
+type TorchModules = TorchModule | list[TorchModules] | tuple[TorchModules, ...]
+
 CELLS: dict[str, type[BuiltInCell]] = {"RNN": RNN, "LSTM": LSTM, "GRU": GRU}
 DIRECTIONS = ("", "_reverse")
 
 
-def from_torch(module: Any) -> tuple[Any, Tree]:
-    """A layer that computes the same, with a copy of the weights.
+def from_torch(module: TorchModules) -> tuple[Layer, Tree]:
+    """The layer that computes the same as a PyTorch module, with a copy of its weights.
 
-    A recurrent module gives a `Stack` of its layers. A list, such as `[model.embedding, model.lstm, model.head]`,
-    gives a `Stack` of its members.
+    Args:
+        module: a `torch.nn.RNN`, `LSTM`, `GRU`, `Embedding` or `Linear`, or a list of them in the order in which they
+            are called, such as `[model.embedding, model.lstm, model.head]`.
+
+    Returns:
+        The layer, which takes [time, batch, ...], and its parameters. A recurrent module gives a `Stack` of its layers,
+            and a list gives a `Stack` of its members.
     """
     members = _flattened(module)
     imported = _import(module)
@@ -46,11 +58,11 @@ def from_torch(module: Any) -> tuple[Any, Tree]:
     return imported
 
 
-def _flattened(module: Any) -> list[Any]:
+def _flattened(module: TorchModules) -> list[TorchModule]:
     return [leaf for member in module for leaf in _flattened(member)] if isinstance(module, list | tuple) else [module]
 
 
-def _import(module: Any) -> tuple[Any, Tree]:
+def _import(module: TorchModules) -> tuple[Layer, Tree]:
     import torch
 
     if isinstance(module, list | tuple):
@@ -78,7 +90,7 @@ def _import(module: Any) -> tuple[Any, Tree]:
             part.training = training
 
 
-def _with_hooks(module: Any, name: str) -> tuple[Any, Tree]:
+def _with_hooks(module: TorchModule, name: str) -> tuple[Layer, Tree]:
     """Weight norm, spectral norm and pruning compute the weights in a hook, so a call must come first."""
     import torch
 
@@ -98,7 +110,7 @@ def _with_hooks(module: Any, name: str) -> tuple[Any, Tree]:
     return layer, params
 
 
-def _read(module: Any, name: str) -> tuple[Any, Tree]:
+def _read(module: TorchModule, name: str) -> tuple[Layer, Tree]:
     if name == "Embedding":
         return Embedding(module.embedding_dim, padding_id=module.padding_idx), {
             "table": jnp.asarray(_array(module.weight))
@@ -110,14 +122,14 @@ def _read(module: Any, name: str) -> tuple[Any, Tree]:
     return _recurrent(module, name)
 
 
-def _array(tensor: Any) -> np.ndarray:
+def _array(tensor: torch.Tensor) -> np.ndarray:
     """A copy, in float32 at least."""
     import torch
 
     return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).numpy()
 
 
-def _recurrent(module: Any, name: str) -> tuple[Stack, Tree]:
+def _recurrent(module: TorchModule, name: str) -> tuple[Stack, Tree]:
     options = {"activation": module.nonlinearity} if name == "RNN" else {}
     cell = CELLS[name](module.hidden_size, bias=module.bias, **options)
 
@@ -135,8 +147,17 @@ def _recurrent(module: Any, name: str) -> tuple[Stack, Tree]:
     return Stack([layer] * module.num_layers, dropout=module.dropout), params
 
 
-def to_torch(layer: Layer, params: Tree) -> Any:
-    """The PyTorch module that equals a cell, a bidirectional cell, a stack of equal ones, an embedding or a linear."""
+def to_torch(layer: Layer, params: Tree) -> TorchModule:
+    """The PyTorch module that computes the same as a layer, with a copy of its weights.
+
+    Args:
+        layer: an `RNN`, `LSTM` or `GRU`, a `Bidirectional` of one, a `Stack` of equal ones, an `Embedding` or a
+            `Linear`.
+        params: its parameters.
+
+    Returns:
+        The `torch.nn` module of that name. A recurrent one is in evaluation mode, and takes [time, batch, features].
+    """
     import torch
 
     if isinstance(layer, Embedding):
@@ -150,12 +171,13 @@ def to_torch(layer: Layer, params: Tree) -> Any:
         return linear
     stack, params = (layer, params) if isinstance(layer, Stack) else (Stack([layer]), (params,))
     both_ways = [isinstance(member, Bidirectional) for member in stack.layers]
-    cells: list[Any] = [member.layer if isinstance(member, Bidirectional) else member for member in stack.layers]
-    cell = cells[0]
-    if others := [type(c).__name__ for c in cells if type(c) not in CELLS.values()]:
+    members = [member.layer if isinstance(member, Bidirectional) else member for member in stack.layers]
+    if others := [type(c).__name__ for c in members if type(c) not in CELLS.values()]:
         raise ValueError(
             f"no recurrent PyTorch module holds {others[0]}: export RNN, LSTM, GRU, Embedding and Linear apart"
         )
+    cells = [c for c in members if isinstance(c, BuiltInCell)]
+    cell = cells[0]
     forms = {
         (type(c), c.hidden_size, c.bias, getattr(c, "activation", None), b)
         for c, b in zip(cells, both_ways, strict=True)
@@ -169,7 +191,7 @@ def to_torch(layer: Layer, params: Tree) -> Any:
     refuse("rnn_jax", reasons)
     if any(c.dropout != Dropout() for c in cells):
         warnings.warn("PyTorch has no dropout inside a cell: the module equals the layer without a key", stacklevel=2)
-    weights: dict[str, Any] = {}
+    weights: dict[str, torch.Tensor] = {}
     for index, layer_params in enumerate(params):
         for direction, p in zip(DIRECTIONS, layer_params if both_ways[0] else [layer_params], strict=False):
             arrays = {"weight_ih": p["w_x"].T, "weight_hh": p["w_h"].T}

@@ -1,11 +1,12 @@
 """Fixed points, and Lyapunov spectra."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.ticker import MaxNLocator
+from mpl_toolkits.mplot3d import Axes3D
+from numpy.typing import ArrayLike
 
 from rnn_jax.diagnostics.fixed_points import FixedPoints
 from rnn_jax.diagnostics.state_vectors import as_vectors
@@ -17,20 +18,24 @@ _STYLES = {"stable": ("C0", "o"), "unstable": ("C3", "x"), "marginal": ("C2", "s
 
 
 def plot_fixed_points(found: FixedPoints, trajectories: Tree = None) -> Plot:
-    """The points along the first three principal components, and their eigenvalues around the unit circle.
+    """A figure of the points along the first three principal components, and their eigenvalues around the unit circle.
 
-    `trajectories` are states [time, *batch, ...], as from `unroll_states`. If given, they decide the components, and
-    their first rows are drawn. A state of one or two numbers is drawn as it is.
+    A state of one or two numbers is drawn as it is.
+
+    Args:
+        found: the points, as from `fixed_points`.
+        trajectories: states `[time, *batch, ...]`, as from `unroll_states`. If given, they decide the components, and
+            their first rows are drawn.
     """
     points = np.asarray(as_vectors(found.states, (len(found),)))
     size = points.shape[1]
     paths = np.zeros((0, 0, size)) if trajectories is None else _paths(trajectories, found)
     points, paths = _projected(points, paths)
     figure = Plot((10, 4.6), layout="constrained")
-    space: Any = figure.add_subplot(1, 2, 1, projection="3d" if size > 2 else None)
+    space = figure.add_subplot(1, 2, 1, projection="3d" if size > 2 else None)
     plane = figure.add_subplot(1, 2, 2, xlabel="eigenvalue, real part", ylabel="imaginary part")
     plane.set_aspect("equal", adjustable="datalim")
-    if size > 2:
+    if isinstance(space, Axes3D):
         space.set_box_aspect(None, zoom=0.9)  # the layout leaves no room for the third label
     for axis, number in zip("xyz"[:size], (1, 2, 3), strict=False):
         space.set(**{f"{axis}label": f"{'component' if size > 2 else 'state'} {number}"})
@@ -41,10 +46,10 @@ def plot_fixed_points(found: FixedPoints, trajectories: Tree = None) -> Plot:
     plane.plot(np.cos(angles), np.sin(angles), color="gray", linewidth=0.8)
     for kind, (color, marker) in _STYLES.items():
         if (chosen := found.kinds == kind).any():
-            style: Any = {"color": color, "marker": marker, "linestyle": "", "zorder": 3 + (kind == "stable")}
-            space.plot(*points[chosen].T, label=f"{chosen.sum()} {kind}", **style)
+            style, zorder = color + marker, 3 + (kind == "stable")
+            space.plot(*points[chosen].T, style, zorder=zorder, label=f"{chosen.sum()} {kind}")
             values = found.eigenvalues[chosen].ravel()
-            plane.plot(values.real, values.imag, markersize=3, alpha=0.6, **style)
+            plane.plot(values.real, values.imag, style, zorder=zorder, markersize=3, alpha=0.6)
     if len(found):
         figure.legend(frameon=False, ncols=4, loc="outside upper center")
     else:
@@ -76,8 +81,12 @@ def _projected(points: np.ndarray, paths: np.ndarray) -> tuple[np.ndarray, np.nd
     return (points - centre) @ components, (paths - centre) @ components
 
 
-def plot_lyapunov_spectrum(spectra: Mapping[str, Any] | Any) -> Plot:
-    """Exponents [*batch, count], or several such by name. A line is the rows' median, in the band of their extremes."""
+def plot_lyapunov_spectrum(spectra: Mapping[str, ArrayLike] | ArrayLike) -> Plot:
+    """A figure of Lyapunov exponents by rank. A line is the rows' median, in the band of their extremes.
+
+    Args:
+        spectra: exponents `[*batch, count]`, or several such by name.
+    """
     figure, axes = new_plot("rank", "Lyapunov exponent, nats a step")
     axes.axhline(0, color="gray", linewidth=0.8)
     named = spectra if isinstance(spectra, Mapping) else {"": spectra}

@@ -2,9 +2,9 @@
 
 import io
 import warnings
-from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 
@@ -26,7 +26,7 @@ class Plot(Figure):
         return buffer.getvalue()
 
 
-def new_plot(x: str, y: str, size: tuple[float, float] = (6.4, 3.2)) -> tuple[Plot, Any]:
+def new_plot(x: str, y: str, size: tuple[float, float] = (6.4, 3.2)) -> tuple[Plot, Axes]:
     figure = Plot(size, layout="constrained")
     axes = figure.add_subplot(xlabel=literal(x), ylabel=literal(y))
     axes.spines[["top", "right"]].set_visible(False)

@@ -20,7 +20,11 @@ MAX_DRAWN_CELLS = 6  # the tables have them all
 
 @dataclass(frozen=True)
 class Report:
-    """Shows itself in a notebook; `save` writes it to a file."""
+    """A diagnosis as one self-contained HTML page. It shows itself in a notebook; `save` writes it to a file.
+
+    Args:
+        diagnosis: what to show, as from `diagnose`.
+    """
 
     diagnosis: Diagnosis
 
@@ -50,10 +54,12 @@ class Report:
         return plots
 
     def heat_maps(self) -> dict[str, Plot]:
+        """The gates' heat maps by their cells' names."""
         cells = [(name, cell.gate_sample) for name, cell in self.diagnosis.cells.items() if cell.gate_sample]
         return {name: plot_gates(sample, self.diagnosis.labels) for name, sample in cells[:MAX_DRAWN_CELLS]}
 
     def html(self) -> str:
+        """The page's text, with the plots inside it."""
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("rnn_jax.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
         )
@@ -62,6 +68,11 @@ class Report:
         return template.render(diagnosis=self.diagnosis, curves=self.curves(), heat_maps=self.heat_maps())
 
     def save(self, path: str | Path) -> Path:
+        """Write the page to a file, and return its path.
+
+        Args:
+            path: the HTML file. One that exists is replaced.
+        """
         write_whole(path, self.html().encode(errors="replace"))
         return Path(path)
 

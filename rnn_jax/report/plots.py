@@ -1,9 +1,9 @@
 """The gradient's way back through time, and the gates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rnn_jax.diagnostics.truncation import GOOD_COSINE, TruncationCost
 from rnn_jax.report.figures import Plot, literal, new_plot
@@ -11,8 +11,12 @@ from rnn_jax.report.figures import Plot, literal, new_plot
 _VISIBLE = {" ": "·", "\n": "↵", "<eos>": "↵"}
 
 
-def plot_gradient_by_lag(curves: Mapping[str, Any]) -> Plot:
-    """One line for each named curve, such as a leaf of `gradient_by_lag(...).state`."""
+def plot_gradient_by_lag(curves: Mapping[str, ArrayLike]) -> Plot:
+    """A figure of the gradient's norm against the steps back from the loss, with one line for each curve.
+
+    Args:
+        curves: norms [lags] by name, such as the leaves of `gradient_by_lag(...).state`.
+    """
     figure, axes = new_plot("steps back from the loss", "gradient norm")
     for name, curve in curves.items():
         curve = np.asarray(curve, np.float64)
@@ -26,6 +30,12 @@ def plot_gradient_by_lag(curves: Mapping[str, Any]) -> Plot:
 
 
 def plot_truncation(cost: TruncationCost, window: int | None = None) -> Plot:
+    """A figure of the truncated gradient's cosine and norm ratio against the full one, by window.
+
+    Args:
+        cost: the windows and both measures, as from `truncation_cost`.
+        window: the window in use, which is marked.
+    """
     figure, axes = new_plot("window", "against the full gradient")
     axes.plot(cost.windows, cost.cosine, "o-", label="cosine")
     axes.plot(cost.windows, cost.norm_ratio, "s-", label="norm ratio")
@@ -39,9 +49,14 @@ def plot_truncation(cost: TruncationCost, window: int | None = None) -> Plot:
     return figure
 
 
-def plot_gates(gates: Mapping[str, Any], labels: Sequence[str] = ()) -> Plot:
-    """A heat map for each gate's values [time, units], with the units sorted by their mean. `labels` name the steps."""
-    length = len(next(iter(gates.values())))
+def plot_gates(gates: Mapping[str, ArrayLike], labels: Sequence[str] = ()) -> Plot:
+    """A figure with a heat map for each gate, whose units are sorted by their mean.
+
+    Args:
+        gates: values [time, units] by the gate's name.
+        labels: a name for each step, such as its token.
+    """
+    length = np.shape(next(iter(gates.values())))[0]
     shown = [literal(_VISIBLE.get(label, label)[:20]) for label in labels[:length]]
     longest = max(map(len, shown), default=0)
     below = 0.5 if longest <= 2 else 0.2 + 0.075 * longest  # inches

@@ -12,6 +12,11 @@ SHOWN_ROWS, SHOWN_TARGETS = 400, 8
 
 
 def plot_sweep(sweep: Sweep) -> Plot:
+    """A figure with a row for each setting of a sweep: each seed's loss, and their median.
+
+    Args:
+        sweep: the results of a sweep.
+    """
     figure, axes = new_plot("loss: each seed, and the median", "", (6.4, 1.2 + 0.35 * len(sweep.rows)))
     labels = []
     for place, row in enumerate(sweep.rows):
@@ -25,9 +30,14 @@ def plot_sweep(sweep: Sweep) -> Plot:
 
 
 def plot_forecast(forecast: Forecast, names: Sequence[str], band: np.ndarray | None = None) -> Plot:
-    """Of arrays [horizon, consecutive starts, targets]: the last rows' nearest and furthest forecasts.
+    """A figure of the last rows' nearest and furthest forecasts beside the truth, with a panel for each target.
 
-    `band` has two such arrays, the ends of an 80% interval, which is drawn around the furthest.
+    It shows up to 400 rows and 8 targets.
+
+    Args:
+        forecast: what was predicted and what came, as arrays [horizon, consecutive starts, targets].
+        names: the targets' names.
+        band: the ends of an 80% interval, [2, horizon, consecutive starts, targets]. It is drawn around the furthest.
     """
     horizon, starts, _ = forecast.truth.shape
     figure = Plot((10, 0.6 + 2.2 * len(names[:SHOWN_TARGETS])), layout="constrained")

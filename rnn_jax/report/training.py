@@ -1,8 +1,7 @@
 """The curves of a run."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 
 from rnn_jax.diagnostics.history import History, finite_mean
 from rnn_jax.report.figures import Plot, new_plot
@@ -10,7 +9,7 @@ from rnn_jax.report.figures import Plot, new_plot
 MAX_POINTS = 500
 
 
-def _draw(axes: Any, values: np.ndarray, label: str) -> None:
+def _draw(axes: Axes, values: np.ndarray, label: str) -> None:
     """A long run is drawn as means of blocks, inside the band of their extremes, so that no spike is lost."""
     if not len(values):
         return
@@ -21,13 +20,18 @@ def _draw(axes: Any, values: np.ndarray, label: str) -> None:
     axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
 
 
-def _log_if_wide(axes: Any, values: np.ndarray) -> None:
+def _log_if_wide(axes: Axes, values: np.ndarray) -> None:
     values = values[np.isfinite(values)]
     if values.size and 0 < 30 * values.min() < values.max():
         axes.set_yscale("log")
 
 
 def plot_loss(history: History) -> Plot:
+    """A figure of the training and validation loss by step, with a mark at each step that was not finite.
+
+    Args:
+        history: the record of a training run.
+    """
     figure, axes = new_plot("step", "loss")
     _draw(axes, history["loss"], "training")
     if history.validation:
@@ -42,7 +46,12 @@ def plot_loss(history: History) -> Plot:
 
 
 def plot_metric(history: History, name: str) -> Plot:
-    """A metric that the loss reported, that `validate` returned, or both."""
+    """A figure of a metric by step.
+
+    Args:
+        history: the record of a training run.
+        name: a metric that the loss reported, that `validate` returned, or both.
+    """
     if name not in (known := metric_names(history)):
         raise ValueError(f"the history has no metric {name!r}; it has {known}")
     figure, axes = new_plot("step", name)
@@ -59,6 +68,12 @@ def metric_names(history: History) -> list[str]:
 
 
 def plot_gradient_norm(history: History, clip: float | None = None) -> Plot:
+    """A figure of the gradient's norm before clipping, by step.
+
+    Args:
+        history: the record of a training run.
+        clip: the clipping threshold, which is drawn with the share of the steps that were clipped.
+    """
     figure, axes = new_plot("step", "gradient norm")
     _draw(axes, history["grad_norm"], "before clipping")
     if clip:
@@ -71,6 +86,11 @@ def plot_gradient_norm(history: History, clip: float | None = None) -> Plot:
 
 
 def plot_learning_rate(history: History) -> Plot:
+    """A figure of the learning rate by step.
+
+    Args:
+        history: the record of a training run.
+    """
     figure, axes = new_plot("step", "learning rate")
     _draw(axes, history["lr"], "learning rate")
     axes.set_ylim(bottom=0)

@@ -23,7 +23,8 @@ def share_of(size: Integer, part: Value, parts: Integer) -> tuple[Value, Value]:
 class Sharing:
     def __init__(self, memory: Memory) -> None:
         self.code, self.strategy, self.size = memory.code, memory.strategy, memory.size
-        self.team = Team(self.code, *self.code.arguments, self.size(self.strategy.threads))  # type: ignore[call-arg]
+        job, thread = self.code.arguments
+        self.team = Team(self.code, job, thread, self.size(self.strategy.threads))
         self.most_tiles = 1
 
     @contextlib.contextmanager

@@ -82,7 +82,7 @@ def as_flags(flags: Flags | None) -> Array | None:
     return None if flags is None else jnp.asarray(flags)
 
 
-def align(flags: Array, leaf: Tree) -> Array:
+def align[A: (Array, np.ndarray)](flags: A, leaf: Tree) -> A:
     """Append axes to `flags` so that it broadcasts against the leading axes of `leaf`."""
     if leaf.shape[: flags.ndim] != flags.shape:
         raise ValueError(f"expected an array whose shape starts with {flags.shape}, got shape {leaf.shape}")

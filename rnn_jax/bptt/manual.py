@@ -57,7 +57,7 @@ class _Forward(Operation):
         moving = tuple(t is not None for t in tangents)
         results, structs = _Saving(self.bodies, moving)(*args), self.result_structs()
         sequences = results[len(jax.tree.leaves(self.bodies.results[0])) :]
-        moved = iter(_Tangent(self.bodies, moving)(*args, *sequences, *itertools.compress(tangents, moving)))
+        moved = iter(_Tangent(self.bodies, moving)(*args, *sequences, *(t for t in tangents if t is not None)))
         return results[: len(structs)], [next(moved) if trees.is_inexact(v) else None for v in structs]
 
     def batch(self, args: Sequence[Array], mapped: tuple[bool, ...], size: int) -> Sequence[Array]:

@@ -99,7 +99,7 @@ def separated(options: Mapping[str, object]) -> tuple[Method, UnrollOptions]:
         if (v := chosen[name]) is not None and (isinstance(v, bool) or not isinstance(v, numbers.Integral) or v < 1):
             raise ValueError(f"{name} must be None or a whole number of steps, at least 1, got {v!r}")
     if chosen["product_dtype"] is not None:
-        chosen["product_dtype"] = jnp.dtype(chosen["product_dtype"])
+        chosen["product_dtype"] = jnp.dtype(cast(DTypeLike, chosen["product_dtype"]))
     arrays = {name: options.get(name) for name in _ARRAYS}
     arrays |= {name: jnp.asarray(v) for name in ("mask", "reset") if isinstance(v := arrays[name], list | tuple)}
     return Method(tuple(chosen.values())), cast(UnrollOptions, arrays)

@@ -88,6 +88,7 @@ class LRU(BuiltInCell, Recurrent):
         """e is the whole gradient at s', and p = lambda s."""
         (ds, dy), (l_re, l_im) = d, self.eigenvalues(params)
         d_read, dw_y = self.product_backward(join(*after), params["w_y"], dy)
+        assert d_read is not None
         e = LRUState(*map(jnp.add, ds, jnp.split(d_read, 2, -1), strict=True))
         p, gamma = _times((l_re, l_im), state), along_rows(jnp.exp(params["gamma_log"]), dy)
         dx, dw_x = self.product_backward(x, params["w_x"], join(gamma * e.re, gamma * e.im, dy))

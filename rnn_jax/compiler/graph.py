@@ -33,6 +33,8 @@ REDUCTIONS = frozenset(("reduce_sum", "reduce_max", "reduce_min"))
 PRODUCTS = frozenset(("dot_general", "conv_general_dilated", "gather"))  # a gather is a product with one-hot rows
 CHEAP = POINTWISE | LAYOUT | {"result"}
 
+SEVERAL = np.dtype(object)
+
 _CALLS = frozenset(("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"))
 _IDENTITIES = frozenset(("stop_gradient", "copy", "name"))
 
@@ -43,7 +45,7 @@ class Node:
 
     op: str
     shape: tuple[int, ...]
-    dtype: np.dtype | None  # None for a primitive with several results, whose value is a list
+    dtype: np.dtype  # SEVERAL for a primitive whose value is a list of results
     varies: bool  # from step to step
     args: tuple[Node, ...] = ()
     params: ParamDict = field(default_factory=dict)
@@ -58,14 +60,14 @@ class Node:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     @property
-    def scalar(self) -> np.generic | None:
+    def scalar(self) -> np.number | np.bool | None:
         """The value of every entry, if the node is a constant of one value; otherwise None."""
         if self.op == "broadcast_in_dim":
             return self.args[0].scalar
         if self.op == "convert_element_type" and (value := self.args[0].scalar) is not None:
-            return np.asarray(value).astype(self.dtype)[()]
+            return np.asarray(value).astype(self.dtype).flat[0]
         value = self.params["value"] if self.op == "literal" else None
-        return value[()] if isinstance(value, np.ndarray) and not value.shape else None
+        return value.flat[0] if isinstance(value, np.ndarray) and not value.shape else None
 
     def compute(self, *values: Tree) -> Tree:
         if self.op == "literal":
@@ -106,7 +108,7 @@ class Graph:
     ) -> Node:
         key = (op, *args, content(params))
         if key not in self._known:
-            shape, dtype = ((), None) if like is None else (tuple(like.shape), like.dtype)
+            shape, dtype = ((), SEVERAL) if like is None else (tuple(like.shape), like.dtype)
             self._known[key] = Node(op, shape, dtype, any(arg.varies for arg in args), tuple(args), params, primitive)
         return self._known[key]
 

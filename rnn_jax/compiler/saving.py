@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from rnn_jax.compiler.graph import CHEAP, Node, ancestors, descendants, frontier
+from rnn_jax.compiler.graph import CHEAP, SEVERAL, Node, ancestors, descendants, frontier
 from rnn_jax.compiler.loop import Loop
 
 type Place = tuple[Node, str] | str  # a node's "in" or "out", or else "source" or "sink"
@@ -37,7 +37,7 @@ def choose_saved(forward: Loop, roots: Sequence[Node], cotangents: Collection[No
 
 
 def _bytes(node: Node) -> float:
-    return math.inf if node.dtype is None else max(1, node.size * max(4, node.dtype.itemsize))
+    return math.inf if node.dtype == SEVERAL else max(1, node.size * max(4, node.dtype.itemsize))
 
 
 def _cheapest(known: list[Node], wanted: list[Node], free: set[Node]) -> Choice:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from rnn_jax import trees
 from rnn_jax.compiler import linear
-from rnn_jax.compiler.graph import FUNCTIONS, REDUCTIONS, Node, evaluate, frontier
+from rnn_jax.compiler.graph import FUNCTIONS, REDUCTIONS, SEVERAL, Node, evaluate, frontier
 from rnn_jax.compiler.loop import Loop, Operands, Results
 from rnn_jax.compiler.phases import Phase, pools, split
 from rnn_jax.compiler.rewrites import weight_axes
@@ -103,7 +103,7 @@ class _Body:
 
         given = dict(zip(loop.inputs.constants, operands.constants, strict=True))
         fixed = frontier([*self.recurrent, *self.after], {node for node in nodes if not node.varies})
-        fixed = [node for node in fixed if node.dtype is not None and node.scalar is None]
+        fixed = [node for node in fixed if node.dtype != SEVERAL and node.scalar is None]
         self.constants = given | dict(zip(fixed, evaluate(fixed, given), strict=True))
         # XLA would fold the transpose into the product, which is then several times as slow.
         turned = dict.fromkeys(node.args[1] for node in nodes if (weight_axes(node) or (1,))[::2] == (0, 1))

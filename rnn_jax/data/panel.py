@@ -28,7 +28,9 @@ class Profile(NamedTuple):
         def one(v: np.ndarray) -> list[np.ndarray]:
             logs, lag = np.log(np.where(v > 0, v, np.nan)), season if len(v) > season else 1
             moments = [moment(w, 0) for w in (v, logs) for moment in (np.nanmean, np.nanstd)]
-            return [*moments, np.fmin.reduce(v), np.nanmean(np.abs(v[lag:] - v[:-lag]), 0)]
+            changes: np.ndarray = v[lag:] - v[:-lag]
+            change = np.nanmean(abs(changes), 0)
+            return [*moments, np.fmin.reduce(v), change]
 
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a target may have no value
             mean, std, log_mean, log_std, lowest, change = np.nan_to_num(np.stack(list(map(one, targets)), 1))

@@ -94,14 +94,16 @@ def _periods(times: np.ndarray) -> list[float]:
 
 
 def _change(column: np.ndarray, lag: int) -> float:
-    changes = np.abs(column[lag:] - column[:-lag])
-    return float(np.nanmean(changes)) if np.isfinite(changes).any() else math.inf
+    changes: np.ndarray = column[lag:] - column[:-lag]
+    return float(np.nanmean(abs(changes))) if np.isfinite(changes).any() else math.inf
 
 
 def _fill_from_past(column: np.ndarray, lag: int) -> np.ndarray:
     """From a multiple of `lag` rows back, or else from the latest value. Before the first, 0 is the training mean."""
     if 1 < lag <= len(column) // 2:  # the first season has none before it
-        column = np.concatenate([np.where(np.isnan(column[:lag]), column[lag : 2 * lag], column[:lag]), column[lag:]])
+        first, second = column[:lag], column[lag : 2 * lag]
+        first = np.where(np.isnan(first), second, first)
+        column = np.concatenate([first, column[lag:]])
     for back in sorted({lag, 1}, reverse=True):
         rows = np.where(np.isnan(column), -1, np.arange(len(column)))
         rows = np.pad(rows, (0, -len(column) % back), constant_values=-1)

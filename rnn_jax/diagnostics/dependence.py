@@ -72,7 +72,8 @@ def _signals(call: Unrolled, answers: np.ndarray, asked: np.ndarray) -> list[Sig
     few = x[..., :MULTIPLIED]
     first, second = np.triu_indices(few.shape[-1])
     delayed = [few * np.pad(few, [(k, 0), (0, 0), (0, 0)])[: len(x)] for k in DELAYS]
-    sums = np.cumsum(np.concatenate([x, few[..., first] * few[..., second], *delayed], -1), 0)
+    pairs = few[..., first] * few[..., second]
+    sums = np.concatenate([x, pairs, *delayed], -1).cumsum(0)
     sums = _standardised(sums - _step_means(sums, asked), asked)
     size = 2 * len(x)
 

@@ -87,7 +87,7 @@ def summarise_gate(name: str, values: Array, mask: Array | None = None) -> GateS
     return gate_summary(jnp, name, values, mask)
 
 
-def gate_summary(xp: ModuleType, name: str, values: Array, mask: Array | None) -> GateSummary:
+def gate_summary(xp: ModuleType, name: str, values: Tree, mask: Array | None) -> GateSummary:
     """In `jax.numpy`, or in NumPy, which spares a diagnosis a quarter of its compilation."""
     valid = xp.broadcast_to(True if mask is None else trees.align(mask, values), values.shape)
     values, valid = (v.reshape(len(v), -1, v.shape[-1]) for v in (values, valid))

@@ -29,22 +29,24 @@ SHOWN_STEPS, SHOWN_UNITS = 96, 64  # of the first row's gates
 EXPONENTS, MAX_SPECTRUM_ROWS, SPECTRUM_PRODUCTS = 16, 8, 1 << 30
 
 
-class CellMeasurements(NamedTuple):
+class CellMeasurements[A = np.ndarray](NamedTuple):
+    """With JAX's arrays inside the program, and NumPy's once they are on the host."""
+
     order: int  # the cell's place in the network
     backward: bool
-    lag: dict[str, Array]  # by state field: the gradient's norm [lag]
-    decay_rate: Array  # of the field that remembers longest, as is the horizon
-    horizon: Array
-    gradient_by_step: Array  # [time]: the largest norm over rows of the whole loss's gradient
-    typical_gradient_by_step: Array  # [time]: its mean over the valid rows
-    input_by_step: Array  # [time]: the largest norm over rows of the cell's input
-    state_by_step: Array
-    spectral_radius: Array | None  # None if unavailable, as are the gates
-    growth_rate: Array
+    lag: dict[str, A]  # by state field: the gradient's norm [lag]
+    decay_rate: A  # of the field that remembers longest, as is the horizon
+    horizon: A
+    gradient_by_step: A  # [time]: the largest norm over rows of the whole loss's gradient
+    typical_gradient_by_step: A  # [time]: its mean over the valid rows
+    input_by_step: A  # [time]: the largest norm over rows of the cell's input
+    state_by_step: A
+    spectral_radius: A | None  # None if unavailable, as are the gates
+    growth_rate: A
     gates: dict[str, GateSummary] | None
-    gate_sample: dict[str, Array] | None  # by gate: [steps, units]
-    lyapunov: Array | None  # [rows, count]: the largest exponents of the first rows; None for a cell without dynamics
-    units_alike: Array  # whether they all hold the same value, which is not constant
+    gate_sample: dict[str, A] | None  # by gate: [steps, units]
+    lyapunov: A | None  # [rows, count]: the largest exponents of the first rows; None for a cell without dynamics
+    units_alike: A  # whether they all hold the same value, which is not constant
     chrono: bool  # how the cell was made, for the advice
     leaky: bool
 
@@ -99,7 +101,9 @@ def _summarised(cell: CellMeasurements, call: Unrolled) -> CellMeasurements:
     return cell._replace(gates=summaries, gate_sample=sample)
 
 
-def _measure(layer: Layer, window: int | None, call: Unrolled) -> tuple[dict[str, CellMeasurements], TruncationCost]:
+def _measure(
+    layer: Layer, window: int | None, call: Unrolled
+) -> tuple[dict[str, CellMeasurements[Array]], TruncationCost]:
     """One loop makes all the backward passes, so that one gradient is compiled.
 
     The first is the whole loss's. One for each shorter window follows, and then one for the lags of each direction.
@@ -141,7 +145,7 @@ def _measure(layer: Layer, window: int | None, call: Unrolled) -> tuple[dict[str
     return cells, TruncationCost(jnp.asarray(sizes), *costs[len(sizes) - 1 :: -1].T)
 
 
-def _measure_cell(order: int, record: Record, curves: Tree, norms: Tree, mask: Array | None) -> CellMeasurements:
+def _measure_cell(order: int, record: Record, curves: Tree, norms: Tree, mask: Array | None) -> CellMeasurements[Array]:
     leading = (len(jax.tree.leaves(record.xs)[0]), *record.batch_shape)
     rows = tuple(range(1, len(leading)))
     floating = [name for name, leaf in trees.named_leaves(record.states).items() if trees.is_inexact(leaf)]

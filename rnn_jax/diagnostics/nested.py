@@ -77,7 +77,7 @@ def _joined(calls: list[Unrolled]) -> Unrolled:
         calls[0],
         **{name: join(1, [getattr(call, name) for call in calls]) for name in ("xs", "ys", "dys")},
         arrays={name: join(axis, [call.arrays[name] for call in calls]) for name, axis in axes.items()},
-        reads_state=np.any([call.reads_state for call in calls]),
+        reads_state=np.bool(any(call.reads_state for call in calls)),
         leading=(length, len(calls) * (batch or [1])[0], *batch[1:]),
     )
 

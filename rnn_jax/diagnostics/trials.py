@@ -19,7 +19,7 @@ from rnn_jax.bptt.protocols import Layer
 from rnn_jax.bptt.unroll import run
 from rnn_jax.diagnostics.capture import Value, checked_call
 from rnn_jax.diagnostics.nested import has_rows
-from rnn_jax.jaxprs import equations
+from rnn_jax.jaxprs import aval_of, equations
 from rnn_jax.trees import Tree
 from rnn_jax.watching import watched_by
 
@@ -67,9 +67,9 @@ class Trials:
         """The shapes in a subtraction that pairs every row with every other, if the loss has one."""
         for eqn in equations(jax.make_jaxpr(self._value_of)(self._weights, self._batch).jaxpr):
             if eqn.primitive.name == "sub" and trees.is_inexact(eqn.outvars[0].aval):
-                a, b = (v.aval.shape for v in eqn.invars)
+                a, b = (aval_of(v).shape for v in eqn.invars)
                 if {(rows, 1), (1, rows)} <= set(zip(a, b, strict=False)) and rows > 1:
-                    return a, b, eqn.outvars[0].aval.shape
+                    return a, b, aval_of(eqn.outvars[0]).shape
         return None
 
 

@@ -85,7 +85,9 @@ def _cost(
         return full, compare(part, full, recurrent_only)
 
     # In reverse the full gradient comes first, so one compiled gradient serves all the windows.
-    _, results = lax.scan(one_window, trees.zeros_like(jax.eval_shape(gradient, length)), sizes, reverse=True)
+    _, results = lax.scan(
+        one_window, trees.zeros_like(jax.eval_shape(gradient, length)), jnp.asarray(sizes), reverse=True
+    )
     return TruncationCost(jnp.asarray(sizes), results[:, 0], results[:, 1])
 
 

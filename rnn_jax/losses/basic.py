@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
@@ -133,7 +132,8 @@ def mse(
     predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
     if predictions.shape != targets.shape:
         raise ValueError(f"predictions have shape {predictions.shape} but targets have shape {targets.shape}")
-    if (mask := checked_mask(mask, targets.shape[: np.ndim(mask)])) is not None:
+    if (mask := trees.as_flags(mask)) is not None:
+        checked_mask(mask, targets.shape[: mask.ndim])
         mask = jnp.broadcast_to(trees.align(mask, targets), targets.shape)
     predictions, targets = trees.keep(mask, (predictions, targets.astype(predictions.dtype)))
     losses = jnp.square(predictions - targets)

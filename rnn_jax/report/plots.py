@@ -21,7 +21,7 @@ def plot_gradient_by_lag(curves: Mapping[str, ArrayLike]) -> Plot:
     for name, curve in curves.items():
         curve = np.asarray(curve, np.float64)
         axes.plot(np.where(np.isfinite(curve) & (curve > 0), curve, np.nan), label=literal(name))
-    if any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+    if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in axes.lines):
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, high / 30), max(high, 3 * low))  # a flat curve should look flat

@@ -113,7 +113,8 @@ def _verdict(errors: dict[str, np.ndarray], weight: float, horizon: int) -> str:
 
 def _latest(model: Calibrated, panel: Panel) -> tuple[Forecast, np.ndarray]:
     starts = panel.starts[-SHOWN_STARTS:]
-    starts = starts[panel.owners[starts] == panel.owners[starts[-1]]]
+    owners = panel.owners.take(starts)
+    starts = starts.compress(owners == owners.item(-1))
     parts = model.predictor.parts(panel._replace(starts=starts))
     columns = model.columns(parts, BAND).transpose(3, 2, 0, 1)
     last = _baselines(model.predictor, panel, starts, parts, 1)["last_value"]

@@ -64,7 +64,9 @@ class Frame:
         """The known features, and each period's second harmonic."""
         known = inputs[..., self.known_features]
         waves = known[..., known.shape[-1] - 2 * len(self.scaling.periods) :]
-        return np.concatenate([known, 2 * waves[..., ::2] * waves[..., 1::2], 2 * waves[..., 1::2] ** 2 - 1], -1)
+        sin, cos = waves[..., ::2], waves[..., 1::2]
+        harmonics = 2 * sin * cos, 2 * cos**2 - 1
+        return np.concatenate([known, *harmonics], -1)
 
     def levels(self, panel: Panel, rows: np.ndarray, logarithmic: np.ndarray) -> np.ndarray:
         """The targets at `rows` [starts, steps], filled, in the model's units: [starts, targets, steps]."""
@@ -99,8 +101,9 @@ def to_model_units(values: np.ndarray, profile: Profile, logarithmic: np.ndarray
 
 def to_file_units(values: np.ndarray, profile: Profile, logarithmic: np.ndarray) -> np.ndarray:
     """A target that was never negative stays so."""
-    plain = np.maximum(values * profile.std + profile.mean, np.where(profile.lowest >= 0, 0, -np.inf))
-    return np.where(logarithmic, np.exp(np.minimum(values * profile.log_std, 20) + profile.log_mean), plain)
+    plain, floor = values * profile.std + profile.mean, np.where(profile.lowest >= 0, 0, -np.inf)
+    logs = np.minimum(values * profile.log_std, 20) + profile.log_mean
+    return np.where(logarithmic, np.exp(logs), np.maximum(plain, floor))
 
 
 def by_rows(v: np.ndarray) -> np.ndarray:

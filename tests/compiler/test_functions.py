@@ -1,7 +1,6 @@
 """The machine code's elementary functions against float64, over the whole range of float32."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,7 @@ FUNCTIONS = {
 
 @dataclass(frozen=True)
 class Applying:
-    function: Any
+    function: object
 
     def initial_state(self, batch_shape):
         return jnp.zeros(batch_shape)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rnn_jax.compiler.graph import LAYOUT, POINTWISE, REDUCTIONS, Node, ancestors
+from rnn_jax.compiler.graph import LAYOUT, POINTWISE, REDUCTIONS, SEVERAL, Node, ancestors
 from rnn_jax.compiler.loop import Loop
 from rnn_jax.compiler.native import layout
 from rnn_jax.compiler.native.host import host
@@ -51,7 +51,7 @@ def read_program(loop: Loop, split: Split, pixels: int = 1) -> Program:
 
 def _kind(node: Node) -> Kind:
     if str(node.dtype) not in _KINDS:
-        raise Unsupported(f"it computes in {node.dtype}" if node.dtype else f"it uses `{node.op}`")
+        raise Unsupported(f"it computes in {node.dtype}" if node.dtype != SEVERAL else f"it uses `{node.op}`")
     if not node.size:
         raise Unsupported("it has an empty array")
     return _KINDS[str(node.dtype)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from jax import Array
 
 from rnn_jax.diagnostics.advice import either
 from rnn_jax.diagnostics.evidence import Evidence, Finding, Forecast
@@ -10,7 +11,7 @@ from rnn_jax.diagnostics.evidence import Evidence, Finding, Forecast
 SHIFTS = {0: "equal to the inputs", -1: "the previous step's inputs", 2: "the inputs two steps ahead"}
 
 
-def _agreement(inputs: np.ndarray, targets: np.ndarray, valid: np.ndarray, shift: int) -> float:
+def _agreement(inputs: np.ndarray, targets: np.ndarray | Array, valid: np.ndarray | Array, shift: int) -> float:
     """The share of targets[t] that equal inputs[t + shift]."""
     times = np.arange(max(0, -shift), len(inputs) - max(0, shift))
     same = (targets[times] == inputs[times + shift])[valid[times] & valid[times + shift]]

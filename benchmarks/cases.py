@@ -101,7 +101,8 @@ def suites(seed):
         "forward": each(layers(CELLS, SHAPES, "forward"), *PEERS, "floor"),
         "allocator": each(layers(CELLS, SHAPES), *PEERS),
         "cells": users
-        + each(layers(["MinimalGated", "LowRank", "LayerNormLSTM"], SHAPES), "ours", "scan", "autodiff")
+        + each(layers(["MinimalGated"], SHAPES), "ours", "scan", "autodiff", "torch")
+        + each(layers(["LowRank", "LayerNormLSTM"], SHAPES), "ours", "scan", "autodiff")
         + each(others, "ours", "autodiff", "torch"),
         "modern": each(layers(linear, SHAPES[:4]), *plain, "associative", "floor") + each(nonlinear, *plain, "floor"),
         "parallel": each(layers(linear, [SHAPES[0], SHAPES[2], (4096, 16, 32, 64)]), "ours", "scan", "parallel"),

@@ -136,6 +136,17 @@ def _residual_rnn(p, xs, size):
     return torch.stack(hs)
 
 
+def _minimal_gated(p, xs, size):
+    """With both input products taken out of the loop."""
+    (f_x, f_h), (n_x, n_h) = (p[name].split([xs.shape[-1], size]) for name in ("forget", "candidate"))
+    h, hs = xs.new_zeros(xs.shape[1], size), []
+    for u_f, u_n in zip((xs @ f_x).unbind(), (xs @ n_x).unbind(), strict=True):
+        f = torch.addmm(u_f, h, f_h).sigmoid()
+        h = torch.lerp(h, torch.addmm(u_n, f * h, n_h).tanh(), f)
+        hs.append(h)
+    return torch.stack(hs)
+
+
 def _lstm_loop(us, zeros, gates, squash, axis):
     h, c, hs = zeros, zeros, []
     for u in us.unbind():
@@ -173,6 +184,7 @@ def _causal_conv(p, xs, size):
 
 
 LOOPS = {
+    "MinimalGated": _minimal_gated,
     "CausalConv": _causal_conv,
     "ResidualRNN": _residual_rnn,
     "LayerNormLSTM": _layer_norm_lstm,

@@ -35,7 +35,7 @@ def methods(cls):
 
 
 def explained(name, sources):
-    """Under `Args:`, or by a docstring after the field."""
+    """Under `Args:` or `Attributes:`, or by a docstring after the field."""
     in_arguments = any(re.search(rf"^\s+\**{name}: \S", source.__doc__ or "", re.MULTILINE) for source in sources)
     classes = [inspect.getsource(source) for source in sources if inspect.isclass(source)]
     return in_arguments or any(re.search(rf'^    {name}: .*\n    """', text, re.MULTILINE) for text in classes)

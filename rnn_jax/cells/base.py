@@ -28,7 +28,7 @@ type Gradients = tuple[Params, Tree, Array | None]  # of the parameters, the sta
 class HiddenState(NamedTuple):
     """The state of a cell that has only its output. The bare array serves as well.
 
-    Args:
+    Attributes:
         h: [*batch, H].
     """
 
@@ -153,7 +153,7 @@ class BuiltInCell(Cell, Shaped):
         """v W. An integer stands for its one-hot vector.
 
         Args:
-            v: [*batch, m], or ids [*batch].
+            v: `[*batch, m]`, or ids `[*batch]`.
             w: [m, n].
         """
         return v @ w if is_inexact(v) else take_rows(jnp.asarray(w), v)
@@ -162,7 +162,7 @@ class BuiltInCell(Cell, Shaped):
         """For z = v W:  dv = dz W^T;  dW = v^T dz.
 
         Args:
-            v: [*batch, m], or ids [*batch], which have no gradient.
+            v: `[*batch, m]`, or ids `[*batch]`, which have no gradient.
             w: [m, n].
             dz: dL/dz, [*batch, n].
         """

@@ -14,7 +14,7 @@ from rnn_jax.errors import require_range
 class ConvState(NamedTuple):
     """The state of a `CausalConv`.
 
-    Args:
+    Attributes:
         h: the output, [*batch, H].
         pending: what past inputs add to the next outputs, side by side: [*batch, (kernel_size - 1) * H].
     """

@@ -17,7 +17,7 @@ from rnn_jax.errors import require_range
 class LRUState(NamedTuple):
     """The complex state s of an `LRU`.
 
-    Args:
+    Attributes:
         re: its real part, [*batch, H].
         im: its imaginary part, [*batch, H].
     """

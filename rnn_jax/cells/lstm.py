@@ -17,7 +17,7 @@ from rnn_jax.initializers import Chrono
 class LSTMState(NamedTuple):
     """The state of an LSTM.
 
-    Args:
+    Attributes:
         h: the output, [*batch, H].
         c: the memory, [*batch, H].
     """

@@ -16,7 +16,7 @@ from rnn_jax.cells.protocols import Gated, Recurrent
 class SLSTMState(NamedTuple):
     """The state of an `SLSTM`. Each field is [*batch, H].
 
-    Args:
+    Attributes:
         h: the output.
         c: the memory, divided by exp(m).
         n: its normaliser, divided by exp(m).

@@ -1,8 +1,8 @@
 """Layers on top of each other."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -52,13 +52,12 @@ class Stack(Cell, Shaped, Sequential):
         residual: every layer whose output has the shape of its input adds the two.
     """
 
-    layers: Sequence[Layer]
-    _: KW_ONLY
-    dropout: float = 0.0
-    residual: bool = False
+    layers: tuple[Layer, ...]
+    dropout: float
+    residual: bool
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", tuple(map(as_layer, self.layers)))
+    def __init__(self, layers: Sequence[Layer | Callable], *, dropout: float = 0.0, residual: bool = False) -> None:
+        vars(self).update(layers=tuple(map(as_layer, layers)), dropout=dropout, residual=residual)
         require_range("the number of layers", len(self.layers), 1)
         require_range("dropout", self.dropout, 0, 1)
 

@@ -17,7 +17,7 @@ type Reduction = Literal["mean", "sum", "last", "none"]
 class Loss(NamedTuple):
     """What a loss function returns to the training loop when a bare number is not enough.
 
-    Args:
+    Attributes:
         value: the loss, one number.
         state: the recurrent state to carry into the next batch.
         count: how many things `value` is the mean of, so that the parts of a batch combine exactly.

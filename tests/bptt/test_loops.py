@@ -83,6 +83,22 @@ def test_masked_training_runs_natively_and_learns_what_autodiff_does():
     assert_near(trained(loop="native"), trained(gradient="autodiff"), 1e-4)
 
 
+def test_options_go_by_name_or_in_order_and_a_misspelt_one_is_refused():
+    cell = rnn.GRU(4)
+    params, xs = float32_case(cell)
+
+    def gradient(*in_order, **named):
+        return jax.grad(lambda p: total(rnn.unroll(cell, p, xs, *in_order, **named)))(params)
+
+    by_name = gradient(mask=MASK, reset=RESET, gradient="autodiff", truncate=2)
+    assert_near(gradient(None, MASK, RESET, "autodiff", 2), by_name, 1e-6)
+    with pytest.raises(TypeError, match="each once"):
+        gradient(None, MASK, mask=MASK)
+    for function in (rnn.unroll, rnn.explain, rnn.unroll_states, rnn.gate_values):
+        with pytest.raises(TypeError, match="no option 'trunkate'"):
+            function(cell, params, xs, trunkate=2)
+
+
 def test_native_is_the_default_and_the_scan_can_be_asked_for():
     net = rnn.Stack([rnn.Bidirectional(rnn.LSTM(3)), UsersLSTM(2)])
     params, xs = float32_case(net)

@@ -1,5 +1,6 @@
 """PyTorch's side of each case: its own layers where it has them, and a plain loop where it does not."""
 
+import jax
 import numpy as np
 import torch
 from harness import Job
@@ -37,8 +38,8 @@ def prepare(case, name):
     dtype = torch.bfloat16 if case.variant == "bfloat16" else torch.float32
     xs, dys = _tensor(xs, dtype=dtype, requires_grad=True), _tensor(dys, dtype=dtype)
     if case.cell in LOOPS:
-        weights = {name: _tensor(v, requires_grad=True) for name, v in params.items()}
-        forward, leaves = (lambda: LOOPS[case.cell](weights, xs, case.hidden)), list(weights.values())
+        weights = jax.tree.map(lambda v: _tensor(v, requires_grad=True), params)
+        forward, leaves = (lambda: LOOPS[case.cell](weights, xs, case.hidden)), jax.tree.leaves(weights)
     else:
         module = rnn.interop.to_torch(layer, params).to(DEVICE, dtype).train()
         leaves = list(module.parameters())
@@ -138,7 +139,7 @@ def _residual_rnn(p, xs, size):
 
 def _minimal_gated(p, xs, size):
     """With both input products taken out of the loop."""
-    (f_x, f_h), (n_x, n_h) = (p[name].split([xs.shape[-1], size]) for name in ("forget", "candidate"))
+    (f_x, f_h), (n_x, n_h) = (w.split([xs.shape[-1], size]) for w in p)
     h, hs = xs.new_zeros(xs.shape[1], size), []
     for u_f, u_n in zip((xs @ f_x).unbind(), (xs @ n_x).unbind(), strict=True):
         f = torch.addmm(u_f, h, f_h).sigmoid()

@@ -25,19 +25,19 @@ class UsersLSTM:
 
 @dataclass(frozen=True)
 class MinimalGated:
-    """Two products in a chain."""
+    """Two products in a chain. It is the README's cell."""
 
     size: int
 
     def init(self, key, inputs):
-        return {name: jnp.zeros((inputs + self.size, self.size)) for name in ("forget", "candidate")}
+        return jnp.zeros((2, inputs + self.size, self.size))
 
     def initial_state(self, batch_shape):
         return jnp.zeros((*batch_shape, self.size))
 
-    def step(self, params, h, x):
-        f = sigmoid(jnp.concatenate([x, h], -1) @ params["forget"])
-        h = (1 - f) * h + f * jnp.tanh(jnp.concatenate([x, f * h], -1) @ params["candidate"])
+    def step(self, w, h, x):
+        f = sigmoid(jnp.concatenate([x, h], -1) @ w[0])
+        h = (1 - f) * h + f * jnp.tanh(jnp.concatenate([x, f * h], -1) @ w[1])
         return h, h
 
 

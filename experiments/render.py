@@ -1,6 +1,7 @@
 """Tables and plots from the experiments' JSON. As a script, it refreshes results/*.png and the docs."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).parent / "results"
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("experiments.md", "troubleshooting.md")]
+PAGES = sorted(Path(__file__).parents[1].glob("docs/experiments/*.md"))
 
 
 class Plot(NamedTuple):
@@ -20,15 +21,26 @@ class Plot(NamedTuple):
 
 
 def cell(value):
-    """A label, or a median with its variance over the seeds."""
+    """A label, or a median with the range of the seeds, down to the first digit in which they differ."""
     if not isinstance(value, dict):
         return str(value)
+    seeds = [v for v in value["seeds"] if v is not None]
     if value["median"] is None:
         return "never"
-    median = f"{value['median']:,.0f}" if 1e3 <= abs(value["median"]) < 1e9 else f"{value['median']:.4g}"
-    if failed := value["seeds"].count(None):
-        return f"{median} ({failed} never)"
-    return f"{median} ({value['variance']:.0e})" if value["variance"] else median
+    median, low, high = value["median"], min(seeds), max(seeds)
+    size = abs(median) or max(abs(low), abs(high)) or 1
+    first = math.floor(math.log10(size))
+    digits = 4 if low == high else min(4, max(2, first - math.floor(math.log10(high - low)) + 1))
+
+    def shown(v):
+        if v and not 1e-3 <= size < 1e9:
+            return f"{v:.{digits - 1 - (high - low > size / 2)}e}".replace("e-0", "e-")
+        if low == high or all(seed == round(seed) for seed in seeds):
+            return f"{v:,.0f}" if abs(v) >= 1e3 else f"{v:.4g}"
+        return f"{v:,.{max(0, digits - 1 - first)}f}"
+
+    ends = shown(low), "never" if None in value["seeds"] else shown(high)
+    return shown(median) if ends[0] == ends[1] else f"{shown(median)} ({ends[0]} to {ends[1]})"
 
 
 def tables(results):

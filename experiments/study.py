@@ -33,8 +33,7 @@ def rounded(values):
 def spread(values):
     """A seed that failed, or never reached its goal, counts as infinitely bad."""
     values = np.nan_to_num(np.asarray(values, np.float64), nan=np.inf, posinf=np.inf)
-    variance = values.var(ddof=1) if len(values) > 1 and np.isfinite(values).all() else np.nan
-    return {"median": rounded(np.median(values)), "variance": rounded(variance), "seeds": rounded(values)}
+    return {"median": rounded(np.median(values)), "seeds": rounded(values)}
 
 
 class Study:

@@ -31,8 +31,13 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name in rnn.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
+def test_every_public_name_is_in_the_reference():
+    lines = [line for page in ROOT.glob("docs/reference/*.md") for line in page.read_text("utf-8").splitlines()]
+    assert [name for name in rnn.__all__ if f"::: rnn_jax.{name}" not in lines] == []
+
+
 def test_the_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
             assert (page.parent / path).exists(), f"{page.name} links to {path}"
             if anchor:
@@ -44,3 +49,18 @@ def test_the_experiments_tables_are_those_of_the_stored_results():
     render = runpy.run_path(str(ROOT / "experiments/render.py"))
     for page in render["PAGES"]:
         assert render["refreshed"](page) == page.read_text("utf-8"), "run python experiments/render.py"
+
+
+@pytest.mark.parametrize(
+    ("seeds", "shown"),
+    [
+        ([7.468e-16, 6.9e-16, 8.5e-16], "7.5e-16 (6.9e-16 to 8.5e-16)"),
+        ([1.4281, 1.4199, 1.4352], "1.43 (1.42 to 1.44)"),
+        ([1500, 1200, 1600], "1,500 (1,200 to 1,600)"),
+        ([500, 450, None], "500 (450 to never)"),
+        ([114.43], "114.4"),
+    ],
+)
+def test_a_figure_has_the_digits_that_its_seeds_support(seeds, shown):
+    cell = runpy.run_path(str(ROOT / "experiments/render.py"))["cell"]
+    assert cell({"median": seeds[0], "seeds": seeds}) == shown
